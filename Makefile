@@ -1,0 +1,62 @@
+# Every target sets up what it needs. The machine needs Python 3.11+, git and make.
+
+PYTHON ?= python3
+BIN := .venv/bin
+UV := .cache/uv/bin/uv
+INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest -q
+
+# uv does not read pip's settings. Passing this one on lets a local wheel of torch be used.
+ifdef PIP_FIND_LINKS
+FIND_LINKS := --find-links "$(PIP_FIND_LINKS)"
+endif
+
+.PHONY: demo test test-slow test-vllm lint format stubs lock install
+
+demo: $(INSTALLED)
+	$(BIN)/rollpool demo
+
+test: $(INSTALLED)
+	$(PYTEST) -n 2 --dist loadfile -m "not slow and not vllm"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m "slow and not vllm"
+
+test-vllm: $(INSTALLED)
+	$(PYTEST) -m vllm
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	UV=$(UV) scripts/stubs.sh --check
+	$(UV) lock --check
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+	$(BIN)/buf format --write
+
+stubs: $(UV)
+	UV=$(UV) scripts/stubs.sh
+
+lock: $(UV)
+	$(UV) lock
+
+install: $(INSTALLED)
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Rollpool needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .cache/uv
+	.cache/uv/bin/pip install --quiet "uv>=0.13,<0.14"
+
+# The lock is applied as constraints, so that a CPU build of torch brings no CUDA packages.
+$(INSTALLED): pyproject.toml uv.lock | $(UV)
+	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python .venv
+	$(UV) export --quiet --frozen --extra local --no-hashes --no-emit-project -o .cache/locked.txt
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python $(FIND_LINKS) \
+		--constraints .cache/locked.txt --group dev --editable ".[local]"
+	touch $@

@@ -1,0 +1,1 @@
+"""The client. Import its names from `rollpool`."""

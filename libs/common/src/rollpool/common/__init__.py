@@ -1,0 +1,1 @@
+"""What the services and the client share. Internal: not part of the public surface."""

@@ -1,0 +1,1 @@
+"""A server with vLLM's HTTP protocol, for machines without vLLM."""

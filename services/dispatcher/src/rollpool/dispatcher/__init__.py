@@ -1,0 +1,1 @@
+"""Accepts requests, keeps them in Redis, and sends their sequences to replicas."""

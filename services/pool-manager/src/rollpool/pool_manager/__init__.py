@@ -1,0 +1,1 @@
+"""Owns jobs, revisions, pools, nodes and placement."""

@@ -1,0 +1,1 @@
+"""Runs a node's engines and turns attempts into engine calls."""
