@@ -1,0 +1,100 @@
+"""One error type, which keeps its code, reason and retry time across every hop."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.rpc import error_details_pb2, status_pb2
+
+from rollpool.v1 import sampling_pb2
+
+DOMAIN = "rollpool"
+_DETAILS_KEY = "grpc-status-details-bin"
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+# gRPC drops a status whose metadata passes 8 KiB, and the text travels twice, once percent-encoded.
+_MAX_STATUS_TEXT_BYTES = 1500
+
+
+class RollpoolError(Exception):
+    """A failure, with a gRPC `code`, a stable `reason` and a message that says what to do."""
+
+    def __init__(
+        self, code: grpc.StatusCode, reason: str, message: str, retry_delay_s: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+        self.message = message
+        self.retry_delay_s = retry_delay_s  # set only when trying again can help
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.message), self.__dict__
+
+    @classmethod
+    def _bare(cls, message: str) -> Self:
+        return cls.__new__(cls, message)
+
+
+def _restore(kind: type[RollpoolError], message: str) -> RollpoolError:
+    return kind._bare(message)
+
+
+def invalid(message: str, reason: str = "INVALID_ARGUMENT") -> RollpoolError:
+    return RollpoolError(grpc.StatusCode.INVALID_ARGUMENT, reason, message)
+
+
+def not_found(reason: str, message: str) -> RollpoolError:
+    return RollpoolError(grpc.StatusCode.NOT_FOUND, reason, message)
+
+
+def unavailable(reason: str, message: str, retry_delay_s: float = 0.5) -> RollpoolError:
+    return RollpoolError(grpc.StatusCode.UNAVAILABLE, reason, message, retry_delay_s)
+
+
+def to_proto(error: RollpoolError) -> sampling_pb2.Error:
+    return sampling_pb2.Error(
+        code=error.code.value[0],
+        reason=error.reason,
+        message=error.message,
+        retry_delay_s=error.retry_delay_s,
+    )
+
+
+def from_proto(error: sampling_pb2.Error) -> RollpoolError:
+    delay_s = error.retry_delay_s if error.HasField("retry_delay_s") else None
+    code = _CODES.get(error.code, grpc.StatusCode.UNKNOWN)
+    return RollpoolError(code, error.reason, error.message, delay_s)
+
+
+def to_status(error: RollpoolError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
+    """The arguments of `context.abort`, with ErrorInfo and, where it helps, RetryInfo."""
+    text = error.message.encode(errors="replace")[:_MAX_STATUS_TEXT_BYTES].decode(errors="ignore")
+    status = status_pb2.Status(code=error.code.value[0], message=text)
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN))
+    if error.retry_delay_s is not None:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(round(error.retry_delay_s * 1000))
+        status.details.add().Pack(retry)
+    return error.code, text, ((_DETAILS_KEY, status.SerializeToString()),)
+
+
+def from_rpc(call: grpc.RpcError) -> RollpoolError:
+    """What a failed call raised. A failure of the transport has its code's name as the reason."""
+    error = RollpoolError(call.code(), call.code().name, call.details() or call.code().name)
+    metadata: Any = call.trailing_metadata() or ()
+    for key, value in metadata:
+        if key != _DETAILS_KEY:
+            continue
+        try:
+            details = status_pb2.Status.FromString(value).details
+        except DecodeError:
+            break
+        for detail in details:
+            info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+            if detail.Unpack(info):
+                error.reason = info.reason
+            elif detail.Unpack(retry):
+                error.retry_delay_s = retry.retry_delay.ToMilliseconds() / 1000
+    return error

@@ -1,0 +1,104 @@
+"""A gRPC server with reflection and health, which turns a RollpoolError into its status."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeAlias
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from rollpool.common.channels import KEEPALIVE_MS, TRANSPORT_OPTIONS
+from rollpool.common.errors import RollpoolError, invalid, to_status
+
+# By default gRPC starts to cancel calls once 1,000 await a handler.
+_MAX_WAITING_CALLS = 200_000
+
+_SERVER_OPTIONS = (
+    *TRANSPORT_OPTIONS,
+    ("grpc.server.max_pending_requests", _MAX_WAITING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_WAITING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 600),
+    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # Otherwise a second server shares a taken port without a word.
+    ("grpc.so_reuseport", 0),
+)
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+class Server:
+    """Binds when it is made, so that `address` is known before anything is served."""
+
+    def __init__(self, listen: str) -> None:
+        host, _, port = listen.rpartition(":")
+        if not host or not port.isdecimal() or int(port) > 65535:
+            raise invalid(f"--listen must be HOST:PORT, not {listen!r}")
+        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
+        try:
+            bound_port = self._server.add_insecure_port(listen)
+        except RuntimeError:
+            raise invalid(
+                f"cannot listen on {listen}: the port is taken or the host is not this machine's",
+                "ADDRESS_IN_USE",
+            ) from None
+        if host in ("0.0.0.0", "[::]"):
+            host = socket.gethostname()
+        self.address = f"{host}:{bound_port}"  # where others reach it, unless --advertise says
+        self._health: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+
+    def add(self, name: str, register: Callable[[Any, Any], None], servicer: object) -> None:
+        """Serves the service of this full name; `register` is its `add_…Servicer_to_server`."""
+        register(_Guarded(servicer), self._server)
+        self._names.append(name)
+
+    async def start(self) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(self._names, self._server)
+        await self.set_serving(True)
+        await self._server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", *self._names):
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def stop(self, grace_s: float = 0.5) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_s)
+
+
+class _Guarded:
+    """A servicer whose handlers may raise RollpoolError."""
+
+    def __init__(self, servicer: object) -> None:
+        self._servicer = servicer
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        handler = getattr(self._servicer, name)
+
+        @functools.wraps(handler)
+        async def answer(request: Any, context: Any) -> Any:
+            try:
+                return await handler(request, context)
+            except RollpoolError as error:
+                await context.abort(*to_status(error))
+
+        @functools.wraps(handler)
+        async def stream(request: Any, context: Any) -> AsyncIterator[Any]:
+            responses = handler(request, context)
+            try:
+                async for response in responses:
+                    yield response
+            except RollpoolError as error:
+                await context.abort(*to_status(error))
+            finally:
+                await responses.aclose()
+
+        return stream if inspect.isasyncgenfunction(handler) else answer

@@ -1,0 +1,85 @@
+"""What the three service commands share: their flags, and running until a signal says stop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import click
+import uvloop
+
+from rollpool.common.errors import RollpoolError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def flag(name: str, *names: str, **settings: Any) -> Callable[[F], F]:
+    """A click option that is also read from its ROLLPOOL_* variable."""
+    variable = "ROLLPOOL_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(
+        name, *names, envvar=variable, show_envvar=True, show_default=True, **settings
+    )
+
+
+def listen_flag(port: int) -> Callable[[F], F]:
+    return flag(
+        "--listen",
+        default=f"127.0.0.1:{port}",
+        metavar="HOST:PORT",
+        help="Where to serve gRPC. Port 0 takes a free one.",
+    )
+
+
+def advertise_flag() -> Callable[[F], F]:
+    return flag(
+        "--advertise",
+        metavar="HOST:PORT",
+        help="Where others reach this service, if not at --listen.",
+    )
+
+
+def redis_flag() -> Callable[[F], F]:
+    return flag(
+        "--redis-url", default="redis://127.0.0.1:6379", metavar="URL", help="Redis 7.0 or newer."
+    )
+
+
+def pool_manager_flag() -> Callable[[F], F]:
+    return flag(
+        "--pool-manager",
+        default="127.0.0.1:7400",
+        metavar="HOST:PORT",
+        help="The pool-manager's address, or several separated by commas.",
+    )
+
+
+def announce(service: str, address: str) -> None:
+    """Prints the one line of standard output, which whoever started the service waits for."""
+    print(f"{service} listening on {address}", flush=True)
+
+
+def run_service(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Runs `main` on uvloop. SIGINT or SIGTERM cancels it once, so that its `finally` can finish."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+
+    async def until_signal() -> None:
+        task = asyncio.create_task(main())
+
+        def stop() -> None:
+            if not task.cancelling():
+                task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    try:
+        uvloop.run(until_signal())
+    except RollpoolError as error:
+        raise click.ClickException(error.message) from None
