@@ -1,0 +1,162 @@
+"""A folder named by a digest is whole, checked and on disk, and never changes.
+
+Folders appear and disappear by rename, so any number of threads and processes may share a store.
+Which digests are in use is the caller's knowledge: it must not remove one that is being published.
+"""
+
+import errno
+import os
+import re
+import shutil
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from rollpool.common.errors import RollpoolError
+from rollpool.pool_manager.weights.base_model import BaseModel
+from rollpool.pool_manager.weights.folder import Folder, Guard
+from rollpool.pool_manager.weights.staging import FILE_MODE, stage_adapter, stage_full_model
+
+FORMAT_VERSION = "1"
+# Far longer than an add goes without touching its folder, and than clocks differ between nodes.
+UNFINISHED_AGE_S = 3600.0
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    digest: str
+    path: Path
+    size_bytes: int
+
+
+class WeightsStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+        self._unfinished = self._root / "unfinished"
+        self._unfinished.mkdir(parents=True, exist_ok=True)
+        self._check_format()
+
+    def add(
+        self,
+        folder: Path,
+        base: BaseModel,
+        *,
+        adapter: bool,
+        max_lora_rank: int,
+        move: bool = False,
+        allowed: Guard | None = None,
+    ) -> StoredWeights:
+        """Checks a checkpoint and stores it. A refusal leaves the store and `folder` unchanged.
+
+        With `move`, the files that were taken then leave `folder`, without a copy where the file
+        system allows. `allowed` sees the resolved path of the folder, and of each file before it
+        is opened, and raises to refuse it.
+        """
+        stage = self._unfinished / uuid.uuid4().hex
+        try:
+            with Folder(folder, allowed) as source:
+                if move:
+                    self._check_movable(source.path, base)
+                stage.mkdir(parents=True)
+                if adapter:
+                    digest = stage_adapter(source, stage, base, max_lora_rank, move)
+                else:
+                    digest = stage_full_model(source, stage, base, move)
+                stored = self._commit(stage, digest)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise RollpoolError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED if full else grpc.StatusCode.UNAVAILABLE,
+                "WEIGHTS_STORE_FULL" if full else "WEIGHTS_STORE_FAILED",
+                f"{folder} could not be copied into the weights store {self._root}: {error}.",
+            ) from error
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+        if move:
+            _remove_taken(source)
+        return stored
+
+    def digests(self) -> set[str]:
+        return {path.name for path in self._root.iterdir() if _DIGEST.fullmatch(path.name)}
+
+    def remove(self, digest: str) -> None:
+        """Does nothing if the weights are already gone."""
+        if not _DIGEST.fullmatch(digest):
+            raise ValueError(f"{digest!r} is not a digest")
+        self._discard(self._root / digest)
+
+    def clear_unfinished(self) -> None:
+        """Removes what crashed adds and removals left, once it is too old to be a running one's."""
+        for path in list(self._unfinished.iterdir()):
+            with suppress(FileNotFoundError):  # it finished meanwhile
+                touched = max(each.lstat().st_mtime for each in [path, *path.glob("*")])
+                if time.time() - touched > UNFINISHED_AGE_S:
+                    self._discard(path)
+
+    def _commit(self, stage: Path, digest: str) -> StoredWeights:
+        for file in stage.iterdir():
+            file.chmod(FILE_MODE)  # a moved file comes with its own mode
+        _sync(stage)
+        size_bytes = sum(file.stat().st_size for file in stage.iterdir())
+        path = self._root / digest
+        try:
+            stage.rename(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # else we have it already
+                raise
+        _sync(self._root)
+        return StoredWeights(digest, path, size_bytes)
+
+    def _discard(self, path: Path) -> None:
+        doomed = self._unfinished / uuid.uuid4().hex
+        with suppress(FileNotFoundError):
+            path.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    def _check_movable(self, folder: Path, base: BaseModel) -> None:
+        # The Hub's cache names a model's folder after its commit.
+        is_base = folder.name == base.commit or folder == Path(base.name).resolve()
+        if is_base or folder.is_relative_to(self._root):
+            raise RollpoolError(
+                grpc.StatusCode.INVALID_ARGUMENT,
+                "FOLDER_IN_USE",
+                f"Engines load from {folder}, so it cannot be moved. Publish it without move.",
+            )
+
+    def _check_format(self) -> None:
+        marker = self._root / "FORMAT"
+        if not marker.exists():
+            draft = self._root / f".FORMAT-{uuid.uuid4().hex}"
+            draft.write_text(f"{FORMAT_VERSION}\n")
+            _sync(draft)
+            draft.rename(marker)
+        if (found := marker.read_text(errors="replace").strip()) != FORMAT_VERSION:
+            raise RollpoolError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "WEIGHTS_STORE_FORMAT",
+                f"The weights store {self._root} has format {found[:20]!r}, and this release "
+                f"reads {FORMAT_VERSION!r}. Upgrade Rollpool, or use another --weights-dir.",
+            )
+
+
+def _remove_taken(source: Folder) -> None:
+    """The weights are stored by now, so a file that cannot be removed fails nothing."""
+    for name in source.opened:
+        with suppress(OSError):
+            (source.path / name).unlink()
+    with suppress(OSError):
+        source.path.rmdir()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
