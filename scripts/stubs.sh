@@ -16,7 +16,7 @@ trap 'rm -rf "$out"' EXIT
     proto/rollpool/v1/*.proto proto/rollpool/internal/v1/*.proto
 touch "$out"/rollpool/{v1,internal,internal/v1}/__init__.py
 # A file without a service needs no gRPC stub.
-grep -L 'Servicer' -r "$out" --include '*_grpc.py*' | xargs rm -f
+grep -L 'class ' -r "$out" --include '*_grpc.py' | sed 'p;s/$/i/' | xargs rm -f
 
 for package in v1 internal; do
     if [ "${1:-}" = --check ]; then

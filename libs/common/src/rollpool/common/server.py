@@ -50,7 +50,7 @@ class Server:
         if host in ("0.0.0.0", "[::]"):
             host = socket.gethostname()
         self.address = f"{host}:{bound_port}"  # where others reach it, unless --advertise says
-        self._health: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health: Any = health.aio.HealthServicer()
         self._names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
 
     def add(self, name: str, register: Callable[[Any, Any], None], servicer: object) -> None:

@@ -62,7 +62,7 @@ def announce(service: str, address: str) -> None:
 
 
 def run_service(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Runs `main` on uvloop. SIGINT or SIGTERM cancels it once, so that its `finally` can finish."""
+    """Runs `main` on uvloop. SIGINT or SIGTERM cancels it once, so that it can clean up."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
     logging.getLogger("httpx").setLevel(logging.WARNING)
 

@@ -425,12 +425,15 @@ class JobView(google.protobuf.message.Message):
     UID_FIELD_NUMBER: builtins.int
     REVISIONS_FIELD_NUMBER: builtins.int
     LAST_NUMBER_FIELD_NUMBER: builtins.int
+    REWINDS_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     """Its name."""
     uid: builtins.str
     """Its uid."""
     last_number: builtins.int
     """The highest number that a revision has had. One up to this that is not listed is gone."""
+    rewinds: builtins.int
+    """How many times the job has been rewound."""
     @property
     def revisions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RevisionView]:
         """Its revisions, oldest first, starting with "base". The last is the newest. A revision leaves
@@ -444,8 +447,9 @@ class JobView(google.protobuf.message.Message):
         uid: builtins.str = ...,
         revisions: collections.abc.Iterable[global___RevisionView] | None = ...,
         last_number: builtins.int = ...,
+        rewinds: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "last_number", b"last_number", "revisions", b"revisions", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "last_number", b"last_number", "revisions", b"revisions", "rewinds", b"rewinds", "uid", b"uid"]) -> None: ...
 
 global___JobView = JobView
 
