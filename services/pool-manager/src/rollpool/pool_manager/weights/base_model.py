@@ -124,7 +124,7 @@ def _fetch_config(name: str, commit: str) -> Path:
 
 
 def _fetch_headers(name: str, commit: str) -> dict[str, TensorType]:
-    files = huggingface_hub.get_safetensors_metadata(name, revision=commit).files_metadata
+    files = huggingface_hub.HfApi().get_safetensors_metadata(name, revision=commit).files_metadata
     return {
         tensor_name: TensorType(tensor.dtype, tuple(tensor.shape))
         for file in files.values()
