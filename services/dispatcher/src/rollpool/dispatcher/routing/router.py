@@ -1,0 +1,143 @@
+"""One pool's routing: the first fitting bucket with a member that passes every check wins.
+
+`choose` changes nothing that a later choice depends on but the random state, so its caller may
+drop a choice, as it does when only one leg of a prefill/decode pair has room.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rollpool.common.config import RoutingConfig, Stage
+from rollpool.dispatcher.routing.buckets import Bucket, build_tables
+from rollpool.dispatcher.routing.checks import NO_REPLICA, Checks
+from rollpool.dispatcher.routing.policies import POLICIES
+from rollpool.dispatcher.routing.prefixes import PrefixIndex
+from rollpool.dispatcher.routing.target import Demand, Target, load
+
+# A replica that holds the adapter wins over the policy's pick while it carries at most this many
+# more sequences. A trickle then loads an adapter once, and a burst still uses every replica.
+HOLDER_EXTRA_SEQUENCES = 4
+_MAX_BUCKETS_NAMED = 8  # in one error message
+
+
+@dataclass(slots=True)
+class Choice:
+    target: Target
+    bucket: Bucket
+    uncached_tokens: int  # what sending it adds to the target's pending_prefill
+
+
+class Router:
+    def __init__(self, config: RoutingConfig, rng: random.Random) -> None:
+        self._tables = build_tables(config)
+        buckets = [bucket for table in self._tables.values() for bucket in table]
+        self._prefixes = PrefixIndex()
+        self._policies = {b: POLICIES[b.policy](rng, self._prefixes) for b in buckets}
+        self._checks = {b: Checks(config, b, self._prefixes) for b in buckets}
+        self._uses_prefixes = any(
+            bucket.max_pending_prefill_tokens or policy.uses_prefixes
+            for bucket, policy in self._policies.items()
+        )
+        self._targets: list[Target] = []
+
+    def set_targets(self, targets: Sequence[Target]) -> None:
+        """Call it when the replicas, their labels or their modes change."""
+        staying = {target.id for target in targets}
+        for target in self._targets:
+            if target.id not in staying:
+                self.forget(target)
+        self._targets = list(targets)
+        self._prefixes.share_among(len(targets))
+        for bucket, policy in self._policies.items():
+            policy.set_members([target for target in targets if bucket.has_member(target)])
+
+    def fitting(
+        self, stage: Stage, input_tokens: int, max_new_tokens: int | None, pool_context: int
+    ) -> tuple[Bucket, ...]:
+        """The buckets whose bounds hold, by rank and then id. With none it can never run."""
+        table = self._tables[stage]
+        if len(table) == 1 and not table[0].bounds:
+            return table
+        sequence_tokens = _sequence_tokens(input_tokens, max_new_tokens, pool_context)
+        return tuple(b for b in table if not b.broken_bound(input_tokens, sequence_tokens))
+
+    def why_no_fit(
+        self, stage: Stage, input_tokens: int, max_new_tokens: int | None, pool_context: int
+    ) -> str:
+        sequence_tokens = _sequence_tokens(input_tokens, max_new_tokens, pool_context)
+        causes = [
+            f"{bucket.id!r} has {bound.key} {bound.tokens}"
+            for bucket in self._tables[stage]
+            if (bound := bucket.broken_bound(input_tokens, sequence_tokens))
+        ]
+        if len(causes) > _MAX_BUCKETS_NAMED:
+            causes[_MAX_BUCKETS_NAMED:] = [f"and {len(causes) - _MAX_BUCKETS_NAMED} more"]
+        output = "no max_tokens" if max_new_tokens is None else f"max_tokens {max_new_tokens}"
+        return (
+            f"no {stage} bucket fits {input_tokens} input tokens with {output} "
+            f"(up to {sequence_tokens} tokens in all): {'; '.join(causes)}"
+        )
+
+    def members(self, buckets: tuple[Bucket, ...]) -> list[Target]:
+        return list({t.id: t for b in buckets for t in self._policies[b].members}.values())
+
+    def choose(
+        self, buckets: tuple[Bucket, ...], demand: Demand, usable: Callable[[Target], bool]
+    ) -> Choice | str:
+        """Where the sequence should go now, or why it must wait."""
+        context_tokens = demand.input_tokens + (demand.max_new_tokens or 1)
+        for bucket in buckets:
+            target = self._pick(bucket, demand, usable, context_tokens)
+            if target is None:
+                continue
+            if self._uses_prefixes:
+                return Choice(target, bucket, self._prefixes.uncached_tokens(target, demand))
+            return Choice(target, bucket, demand.input_tokens)
+        # The reason is the first candidate's, so that it does not flicker with a policy's state.
+        for bucket in buckets:
+            for target in self._policies[bucket].members:
+                if not 0 < target.max_context < context_tokens and usable(target):
+                    return self._checks[bucket].refusal(target, demand) or NO_REPLICA
+        return NO_REPLICA
+
+    def commit(self, choice: Choice, demand: Demand) -> None:
+        """The sequence was sent."""
+        self._policies[choice.bucket].commit(choice.target, demand)
+        if self._uses_prefixes:
+            self._prefixes.add(choice.target, demand)
+
+    def forget(self, target: Target) -> None:
+        """The replica's cache is gone: it restarted, switched weights or left."""
+        self._prefixes.forget(target)
+        for policy in self._policies.values():
+            policy.forget(target)
+
+    def _pick(
+        self, bucket: Bucket, demand: Demand, usable: Callable[[Target], bool], context_tokens: int
+    ) -> Target | None:
+        policy, refusal = self._policies[bucket], self._checks[bucket].refusal
+
+        def admits(target: Target) -> bool:
+            return (
+                refusal(target, demand) is None
+                and not 0 < target.max_context < context_tokens
+                and usable(target)
+            )
+
+        picked = policy.pick(demand, admits)
+        if picked is None or not demand.digest or demand.digest in picked.digests:
+            return picked
+        max_load = load(picked) + HOLDER_EXTRA_SEQUENCES
+        holder = policy.pick(
+            demand, lambda t: demand.digest in t.digests and load(t) <= max_load and admits(t)
+        )
+        return holder or picked
+
+
+def _sequence_tokens(input_tokens: int, max_new_tokens: int | None, pool_context: int) -> int:
+    if max_new_tokens is None:
+        return max(pool_context, input_tokens + 1)
+    return input_tokens + max_new_tokens
