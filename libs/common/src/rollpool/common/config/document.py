@@ -92,6 +92,11 @@ def _yaml_problem(error: Exception, text: str) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if "'\\t'" in problem:
         problem = "a tab, where YAML takes only spaces"
+    elif "\u00a0" in text:
+        line = text.count("\n", 0, text.index("\u00a0")) + 1
+        problem += f" (line {line} has a no-break space, which YAML does not take for a space)"
+    elif text.lstrip().startswith(("//", "/*")):
+        problem += " (a comment starts with #)"
     return f"line {mark.line + 1}, column {mark.column + 1}: {problem}"
 
 

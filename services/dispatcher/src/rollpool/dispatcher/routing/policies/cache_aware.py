@@ -8,7 +8,7 @@ from rollpool.dispatcher.routing.target import Demand, Target, load
 
 # A member may carry one sequence more than the least loaded one for each this many tokens that it
 # saves. So a short shared preamble does not herd a burst, and a long conversation stays put.
-SAVED_TOKENS_A_SEQUENCE = 8
+SAVED_TOKENS_A_SEQUENCE = 4
 MAX_EXTRA_SEQUENCES = 32  # past this, one more copy of a hot prefix is worth its prefill
 
 
