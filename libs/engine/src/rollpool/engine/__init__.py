@@ -1,1 +1,1 @@
-"""A server with vLLM's HTTP protocol, for machines without vLLM."""
+"""A server with vLLM's HTTP protocol, for machines without vLLM: `python -m rollpool.engine`."""

@@ -1,0 +1,46 @@
+"""`python -m rollpool.engine local|sim MODEL [flags]`. The port opens once the model is loaded."""
+
+import gc
+import logging
+import sys
+
+import uvloop
+
+from rollpool.engine import server
+from rollpool.engine.engine import Engine
+from rollpool.engine.settings import Settings, parse
+
+
+async def run(settings: Settings) -> None:
+    # Each back end is imported only when chosen, so that `sim` never waits for torch.
+    if settings.backend == "sim":
+        from rollpool.engine.sim.backend import SimBackend
+        from rollpool.engine.sim.routes import SimRoutes
+
+        sim = SimBackend(settings)
+        await sim.start()
+        engine = Engine(settings, sim)
+        app = server.application(engine)
+        SimRoutes(engine, sim).attach(app)
+    else:
+        from rollpool.engine.local.backend import LocalBackend
+
+        engine = Engine(settings, LocalBackend(settings))
+        app = server.application(engine)
+    gc.freeze()
+    await server.serve(engine, app)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    server.log.setLevel(logging.INFO)
+    try:
+        uvloop.run(run(parse()))
+    except ModuleNotFoundError as error:
+        sys.exit(f"{type(error).__name__}: {error}. The local engine needs `rollpool[local]`.")
+    except (OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main()

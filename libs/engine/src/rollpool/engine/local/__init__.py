@@ -1,0 +1,1 @@
+"""The back end that runs a real model through transformers."""

@@ -1,0 +1,80 @@
+"""Weights as one number, which depends on the tensors' names and bytes but not their shards."""
+
+import hashlib
+import json
+import zlib
+from pathlib import Path
+
+HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+# The fingerprint of any weights with a NaN or an infinity in them.
+NOT_FINITE = 0
+# For each type, its width and the top bytes that only non-finite or absurd numbers have.
+NOT_FINITE_BYTES = {
+    "F32": (4, b"\x7f\xff"),
+    "BF16": (2, b"\x7f\xff"),
+    "F16": (2, b"|~\x7f\xfc\xfe\xff"),
+}
+
+# A checksum for each tensor's name, or None if it is not finite.
+Tensors = dict[str, int | None]
+
+
+def fingerprint(model: str | Path, adapter: str | Path | None = None) -> int:
+    """What a replica holds with this base model or full checkpoint, and this adapter on top."""
+    full = of_tensors(read_model(model))
+    return combine(full, of_tensors(read_tensors(Path(adapter)))) if adapter else full
+
+
+def read_model(model: str | Path) -> Tensors:
+    """A model with no weights on this machine is known by its name."""
+    if not any(Path(model).glob("*.safetensors")):
+        return {"": digest(str(model))}
+    tensors = read_tensors(Path(model))
+    if EMBEDDING in tensors:
+        tensors.setdefault(HEAD, tensors[EMBEDDING])
+    return tensors
+
+
+def read_tensors(folder: Path) -> Tensors:
+    files = sorted(folder.glob("*.safetensors"))
+    if (index := folder / "model.safetensors.index.json").exists():
+        files = sorted({folder / f for f in json.loads(index.read_text())["weight_map"].values()})
+    if not files:
+        raise FileNotFoundError(f"Cannot find any model weights with `{folder}`")
+    return {name: checksum for file in files for name, checksum in _read_file(file).items()}
+
+
+def of_tensors(tensors: Tensors) -> int:
+    return NOT_FINITE if None in tensors.values() else digest(sorted(tensors.items()))
+
+
+def combine(first: int, second: int) -> int:
+    """A fingerprint that is neither of the two."""
+    return NOT_FINITE if NOT_FINITE in (first, second) else digest((first, second))
+
+
+def digest(value: object) -> int:
+    """48 bits, the same in every process, which JSON carries exactly."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest())
+
+
+def _read_file(path: Path) -> Tensors:
+    tensors: Tensors = {}
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > size:
+            raise ValueError(f"{path.name}: invalid header length")
+        header = json.loads(file.read(start - 8))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            begin, end = entry["data_offsets"]
+            if start + end > size:
+                raise ValueError(f"{path.name}: incomplete metadata, file not fully covered")
+            file.seek(start + begin)
+            data = file.read(end - begin)
+            width, marks = NOT_FINITE_BYTES.get(entry["dtype"], (1, b""))
+            top_bytes = data[width - 1 :: width]
+            tensors[name] = None if any(m in top_bytes for m in marks) else zlib.crc32(data)
+    return tensors
