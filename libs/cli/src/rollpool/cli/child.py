@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import re
 import signal
 import socket
@@ -19,13 +20,18 @@ from rollpool.common.errors import RollpoolError
 # Covers a busy machine, and Redis loading a large append-only file.
 START_TIMEOUT_S = 120.0
 _POLL_S = 0.01
+# Below the ports that the system hands out, so none is taken while its server restarts.
+_PORTS = range(12_000, 32_000)
+_PORT_TRIES = 20
 _ANNOUNCEMENT = re.compile(r"^(?:pool-manager|dispatcher|agent) listening on (\S+)\n", re.MULTILINE)
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    for port in random.SystemRandom().sample(_PORTS, _PORT_TRIES):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RollpoolError(grpc.StatusCode.UNAVAILABLE, "START_FAILED", "no loopback port is free")
 
 
 class Child:

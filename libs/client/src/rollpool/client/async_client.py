@@ -1,0 +1,94 @@
+"""The way into Rollpool for asyncio code. Closing it leaves no task or connection behind."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import Literal, Self, Unpack
+
+from rollpool.client.async_job import LONG_CALL_S, AsyncJob
+from rollpool.client.courier import client_closed
+from rollpool.client.options import JobOptions, build_job, fill
+from rollpool.client.pool_managers import PoolManagers, parse_addresses
+from rollpool.v1 import pool_pb2, resources_pb2
+
+DEFAULT_ADDRESS = "127.0.0.1:7400"
+
+
+class AsyncClient:
+    """`address` is a pool-manager's HOST:PORT, or several, in a list or separated by commas.
+
+    It connects at the first call, and from then on belongs to that call's event loop.
+    """
+
+    def __init__(self, address: str | Sequence[str] | None = None) -> None:
+        if address is None:
+            address = os.environ.get("ROLLPOOL_POOL_MANAGER", DEFAULT_ADDRESS)
+        self._addresses = parse_addresses(address)
+        self._connected: PoolManagers | None = None
+        self._jobs: dict[str, AsyncJob] = {}  # by uid
+        self._closed = False
+
+    async def create_job(
+        self,
+        job_id: str,
+        base_model: str | os.PathLike[str],
+        tuning: Literal["lora", "full"],
+        **options: Unpack[JobOptions],
+    ) -> AsyncJob:
+        """Creates a job, or finds the same one again, and renews its lease from now on."""
+        request = build_job(job_id, base_model, tuning, options)
+        job = (await self._pool_managers.call("CreateJob", request, timeout_s=LONG_CALL_S)).job
+        return await self._attach(job, job.lease_s)
+
+    async def get_job(self, job_id: str) -> AsyncJob:
+        """Attaches to a live job without renewing its lease."""
+        request = fill(pool_pb2.GetJobRequest(), job_id=job_id)
+        return await self._attach((await self._pool_managers.call("GetJob", request)).job, None)
+
+    async def list_jobs(self) -> list[resources_pb2.Job]:
+        return list((await self._pool_managers.call("ListJobs", pool_pb2.ListJobsRequest())).jobs)
+
+    async def list_pools(self) -> list[resources_pb2.Pool]:
+        answer = await self._pool_managers.call("ListPools", pool_pb2.ListPoolsRequest())
+        return list(answer.pools)
+
+    async def list_nodes(self) -> list[resources_pb2.Node]:
+        answer = await self._pool_managers.call("ListNodes", pool_pb2.ListNodesRequest())
+        return list(answer.nodes)
+
+    async def drain_node(self, node: str, *, undo: bool = False) -> None:
+        """Moves replicas off a node, losing no request, and keeps them off until undone."""
+        request = fill(pool_pb2.DrainNodeRequest(), node=node, undo=undo)
+        await self._pool_managers.call("DrainNode", request)
+
+    async def close(self) -> None:
+        """Fails the futures that are still pending. Jobs and their requests go on."""
+        if self._closed:
+            return
+        self._closed = True
+        await asyncio.gather(*(job._close() for job in self._jobs.values()))
+        if self._connected:
+            await self._connected.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def _pool_managers(self) -> PoolManagers:
+        if self._closed:
+            raise client_closed()
+        if self._connected is None:
+            self._connected = PoolManagers(self._addresses)
+        return self._connected
+
+    async def _attach(self, found: resources_pb2.Job, renew_lease_s: float | None) -> AsyncJob:
+        if found.uid not in self._jobs:
+            self._jobs[found.uid] = AsyncJob(self._pool_managers, found)
+        job = self._jobs[found.uid]
+        await job._attach(renew_lease_s)
+        return job

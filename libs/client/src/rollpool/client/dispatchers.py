@@ -1,0 +1,97 @@
+"""Reaches a pool's dispatcher: its reader if that is known and well, otherwise any other.
+
+What the pool-manager last said is kept, so sampling goes on while none is up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from google.protobuf.message import Message
+
+from rollpool.client.peers import Peers, Tasks
+from rollpool.client.pool_managers import PoolManagers
+from rollpool.common.errors import RollpoolError, unavailable
+from rollpool.v1 import pool_pb2
+from rollpool.v1.sampling_pb2_grpc import SamplingServiceStub
+
+# The list is asked for again this often while in use, and sooner when something is amiss.
+_REFRESH_S = 10.0
+_HURRIED_REFRESH_S = 0.5
+_REFRESH_TIMEOUT_S = 5.0
+# Longer than a dispatcher waits for Redis, so that its own words get through.
+CALL_TIMEOUT_S = 60.0
+
+
+class Dispatchers:
+    def __init__(self, pool_managers: PoolManagers, pool_id: str) -> None:
+        self._pool_managers = pool_managers
+        self._pool_id = pool_id
+        self._peers: Peers[Any] = Peers("dispatcher", SamplingServiceStub, self._hurry)
+        self._reader = ""
+        self._tasks = Tasks()
+        self._refreshing: asyncio.Task[None] | None = None
+        self._refreshed_at = -_REFRESH_S
+
+    async def learn(self) -> None:
+        """Waits for the pool-manager's list, if no dispatcher is known yet."""
+        if not self._peers.listed:
+            self._hurry()
+            assert self._refreshing is not None
+            await asyncio.wait([self._refreshing])
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, method: str, request: Message, timeout_s: float | None = None
+    ) -> AsyncIterator[Any]:
+        """One try at a call. Inside, its failure is a RollpoolError."""
+        await self.learn()
+        if not self._peers.listed:
+            raise unavailable(
+                "DISPATCHER_UNAVAILABLE", "the pool-manager has named no dispatcher; start one"
+            )
+        self._refresh_after(_REFRESH_S if self._reader else 2 * _HURRIED_REFRESH_S)
+        peer = self._peers.choose(self._reader)
+        call = getattr(peer.stub, method)(request, timeout=timeout_s)
+        with self._peers.guard(peer, call):
+            yield call
+
+    async def call(self, method: str, request: Message, timeout_s: float = CALL_TIMEOUT_S) -> Any:
+        async with self.open(method, request, timeout_s) as call:
+            return await call
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._peers.close()
+
+    def _hurry(self) -> None:
+        self._refresh_after(_HURRIED_REFRESH_S)
+
+    def _refresh_after(self, age_s: float) -> None:
+        idle = self._refreshing is None or self._refreshing.done()
+        if idle and time.monotonic() - self._refreshed_at >= age_s:
+            self._refreshed_at = time.monotonic()
+            self._refreshing = self._tasks.start(self._refresh())
+
+    async def _refresh(self) -> None:
+        with contextlib.suppress(RollpoolError):
+            listed = await self._ask("ListDispatchers", pool_pb2.ListDispatchersRequest())
+            # A pool-manager that has just started may not have heard from any.
+            if addresses := list(listed.addresses):
+                random.shuffle(addresses)
+                self._peers.set_addresses(sorted(addresses, key=self._is_new))
+            found = await self._ask("GetPool", pool_pb2.GetPoolRequest(pool_id=self._pool_id))
+            self._reader = found.pool.backlog.reader
+
+    def _is_new(self, address: str) -> bool:
+        return address not in self._peers.listed
+
+    async def _ask(self, method: str, request: Message) -> Any:
+        return await self._pool_managers.call(
+            method, request, timeout_s=_REFRESH_TIMEOUT_S, patience_s=0
+        )

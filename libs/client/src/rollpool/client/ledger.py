@@ -1,0 +1,123 @@
+"""Keeps a job's pending requests, and gives each exactly one outcome. It does no I/O.
+
+A request's outcome is the dispatcher's, unless none has it: then it is a refusal, a cancel or the
+deadline. A cancel is sent until the outcome comes, since Redis can lose a cancel too.
+"""
+
+from __future__ import annotations
+
+import math
+
+import grpc
+
+from rollpool.client.future import SampleFuture
+from rollpool.client.outbox import Entry, Outbox, deadline_s
+from rollpool.client.peers import can_retry
+from rollpool.client.results import Result, cancelled_unstored, read_result
+from rollpool.common.errors import RollpoolError, from_proto
+from rollpool.v1 import sampling_pb2
+
+# A dispatcher's own verdict says more than ours, so it gets this long after the deadline. The time
+# counts from when we notice, so a caller who blocked the event loop still gets a finished result.
+_VERDICT_GRACE_S = 10.0
+_CANCEL_AGAIN_S = 1.0
+# Results that are not released expire anyway, so during an outage only this many ids are kept.
+_MAX_UNRELEASED = 200_000
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.outbox = Outbox()
+        self.pending: dict[SampleFuture, Entry] = {}
+        self.to_release: list[str] = []
+        self._cancel_at: dict[Entry, float] = {}
+        self._first_due_at = math.inf
+
+    def add(self, entry: Entry) -> None:
+        self.pending[entry.future] = entry
+        self._first_due_at = min(self._first_due_at, entry.due_at)
+
+    def find(self, request_id: str) -> Entry | None:
+        entries = self.pending.values()
+        return next((entry for entry in entries if entry.future.request_id == request_id), None)
+
+    def accepted(self, entry: Entry, acceptance: sampling_pb2.Acceptance, now: float) -> None:
+        if not entry.request.HasField("first_acceptance"):
+            entry.request.first_acceptance.CopyFrom(acceptance)
+            entry.due_at, entry.overdue = now + deadline_s(entry.request), False
+        entry.stored, entry.obstacle = True, None
+
+    def refused(self, entry: Entry, error: RollpoolError) -> bool:
+        """Whether to submit it again."""
+        entry.obstacle = error
+        if not can_retry(error):
+            self.finish(entry, error)
+        elif error.code is grpc.StatusCode.UNAVAILABLE:
+            entry.maybe_stored = True
+        else:
+            # A stored request is never turned away, so this one is not stored.
+            entry.stored = entry.maybe_stored = False
+            if entry.cancelled:
+                self.finish(entry, cancelled_unstored(entry.request))
+        return not entry.done
+
+    def answered(self, entry: Entry, result: sampling_pb2.Result) -> bool:
+        """Whether Redis has lost it, so that it must be submitted again."""
+        if not result.HasField("error"):
+            self.finish(entry, read_result(result))
+        elif result.error.reason != "REQUEST_NOT_FOUND" or not entry.request.job_id:
+            self.finish(entry, from_proto(result.error))
+        else:
+            entry.stored = entry.maybe_stored = False
+            if entry.cancelled:
+                self.finish(entry, cancelled_unstored(entry.request))
+        return not entry.done
+
+    def cancel(self, future: SampleFuture) -> None:
+        entry = self.pending.get(future)
+        if entry is None or entry.cancelled:
+            return
+        entry.cancelled = True
+        if entry.queued and not entry.maybe_stored:
+            self.finish(entry, cancelled_unstored(entry.request))
+        else:
+            self._cancel_at[entry] = 0.0
+
+    def cancels_due(self, now: float) -> list[str]:
+        due = [entry for entry, at in self._cancel_at.items() if at <= now]
+        self._cancel_at.update(dict.fromkeys(due, now + _CANCEL_AGAIN_S))
+        return [entry.future.request_id for entry in due]
+
+    def expire(self, now: float) -> None:
+        if now < self._first_due_at:
+            return
+        for entry in [entry for entry in self.pending.values() if entry.due_at <= now]:
+            if entry.queued or entry.overdue:
+                self.finish(entry, self._too_late(entry))
+            else:
+                entry.due_at, entry.overdue = now + _VERDICT_GRACE_S, True
+        self._first_due_at = min((e.due_at for e in self.pending.values()), default=math.inf)
+
+    def finish(self, entry: Entry, outcome: Result | BaseException) -> None:
+        if entry.done:
+            return
+        entry.done = True
+        del self.pending[entry.future]
+        self._cancel_at.pop(entry, None)
+        if entry.own_id and entry.stored and len(self.to_release) < _MAX_UNRELEASED:
+            self.to_release.append(entry.future.request_id)
+        if isinstance(outcome, BaseException):
+            entry.future.set_exception(outcome)
+        else:
+            entry.future.set_result(outcome)
+
+    def _too_late(self, entry: Entry) -> RollpoolError:
+        obstacle = self.outbox.obstacle(entry)
+        cause = obstacle.message if obstacle else "no dispatcher answered"
+        what = "had no result" if entry.stored else "was not accepted"
+        return RollpoolError(
+            grpc.StatusCode.DEADLINE_EXCEEDED,
+            "DEADLINE_EXCEEDED",
+            f"request {entry.future.request_id!r} {what} within its deadline of "
+            f"{deadline_s(entry.request):g} s: {cause}",
+        )

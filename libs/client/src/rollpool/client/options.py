@@ -1,0 +1,160 @@
+"""Turns keyword arguments into messages. What no message can hold is refused by name.
+
+Ranges and limits are the services' to judge, so that every client gets the same answers.
+"""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict, TypeVar
+
+from google.protobuf.message import Message
+
+from rollpool.client.tokens import TokenIds, token_array, token_bytes
+from rollpool.common import packed
+from rollpool.common.errors import invalid
+from rollpool.v1 import pool_pb2, resources_pb2, sampling_pb2
+
+M = TypeVar("M", bound=Message)
+
+
+class RequestOptions(TypedDict, total=False):
+    """What `sample`, `stream` and `score` all take. None means unset."""
+
+    revision: str | None
+    request_id: str | None
+    deadline_s: float | None
+    priority: Literal["normal", "background"] | None
+    session_id: str | None
+    partition: str | None
+    tags: Mapping[str, str] | None
+
+
+class SampleOptions(RequestOptions, total=False):
+    """What `sample` and `stream` take. An unset sampling parameter is neutral."""
+
+    n: int | None
+    follow_latest: bool | None
+    max_tokens: int | None
+    min_tokens: int | None
+    seed: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: TokenIds | None
+    ignore_eos: bool | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    top_logprobs: int | None
+    prompt_logprobs: bool | None
+
+
+class JobChanges(TypedDict, total=False):
+    """What `update` takes."""
+
+    sampler_replicas: int | None
+    prefill_replicas: int | None
+    decode_replicas: int | None
+    keep_revisions: int | None
+
+
+class JobOptions(JobChanges, total=False):
+    """What `create_job` takes."""
+
+    gpus_per_replica: int | None
+    max_context: int | None
+    max_lora_rank: int | None
+    logprobs: Literal["processed", "raw"] | None
+    colocate: tuple[str, Sequence[int]] | Mapping[str, Any] | None  # a node and its devices
+    lease_s: float | None
+    mix_gpu_products: bool | None
+
+
+_PARAMS = frozenset(sampling_pb2.SamplingParams.DESCRIPTOR.fields_by_name)
+_CHOICES: dict[str, dict[str, int]] = {
+    "priority": {
+        "normal": sampling_pb2.PRIORITY_NORMAL,
+        "background": sampling_pb2.PRIORITY_BACKGROUND,
+    },
+    "tuning": {"lora": resources_pb2.TUNING_LORA, "full": resources_pb2.TUNING_FULL},
+    "logprobs": {
+        "processed": resources_pb2.LOGPROBS_MODE_PROCESSED,
+        "raw": resources_pb2.LOGPROBS_MODE_RAW,
+    },
+}
+
+
+def build_request(prompt: TokenIds, options: Mapping[str, Any]) -> sampling_pb2.SampleRequest:
+    check_names(options, SampleOptions.__optional_keys__)
+    request = sampling_pb2.SampleRequest()
+    packed.append(request, token_bytes(prompt, "prompt_token_ids"))
+    params = request.params
+    for name, value in options.items():
+        _set(params if name in _PARAMS else request, name, value)
+    if request.HasField("deadline_s") and not 0 < request.deadline_s < math.inf:
+        raise invalid(f"deadline_s is {request.deadline_s}; it must be a finite time above 0")
+    return request
+
+
+def build_job(
+    job_id: str, base_model: str | os.PathLike[str], tuning: str, options: Mapping[str, Any]
+) -> pool_pb2.CreateJobRequest:
+    check_names(options, JobOptions.__optional_keys__)
+    # The pool-manager has another working folder. A bare "org/name" stays a Hub name.
+    if isinstance(base_model, os.PathLike) or str(base_model).startswith(("./", "../", "~")):
+        base_model = absolute(base_model)
+    return fill(
+        pool_pb2.CreateJobRequest(), job_id=job_id, base_model=base_model, tuning=tuning, **options
+    )
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    if not os.fspath(path):
+        raise invalid("path is empty")
+    return str(Path(path).expanduser().absolute())
+
+
+def check_names(options: Iterable[str], known: frozenset[str]) -> None:
+    for name in options:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            raise TypeError(f"unexpected keyword argument {name!r}{hint}")
+
+
+def fill(message: M, **fields: Any) -> M:
+    for name, value in fields.items():
+        _set(message, name, value)
+    return message
+
+
+def _set(message: Any, name: str, value: Any) -> None:
+    if value is None:
+        return
+    try:
+        if name in _CHOICES:
+            if value not in _CHOICES[name]:
+                raise ValueError("it must be " + " or ".join(map(repr, _CHOICES[name])))
+            setattr(message, name, _CHOICES[name][value])
+        elif name == "stop":
+            message.stop.extend([value] if isinstance(value, str) else value)
+        elif name == "stop_token_ids":
+            message.stop_token_ids.extend(token_array(value, name).tolist())
+        elif name == "tags":
+            message.tags.update(value)
+        elif name == "colocate":
+            if not isinstance(value, Mapping):
+                node, devices = value
+                value = {"node": node, "devices": devices}
+            message.colocate.CopyFrom(resources_pb2.Colocation(**value))
+        else:
+            setattr(message, name, value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise invalid(f"{name} cannot be {value!r:.100}: {error}") from None

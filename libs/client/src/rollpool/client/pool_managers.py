@@ -1,0 +1,88 @@
+"""Calls whichever pool-manager is up: a wrong address fails in seconds, a restart is ridden out."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+
+from rollpool.client.peers import Peers, can_retry, retry_delay_s
+from rollpool.common.errors import RollpoolError, invalid, unavailable
+from rollpool.v1.pool_pb2_grpc import PoolServiceStub
+
+# Until a pool-manager has answered once, silence most likely means a wrong address.
+_FIRST_CONTACT_S = 3.0
+_FIRST_CONTACT_POLL_S = 0.1
+# After that it most likely means a restart or a failover.
+OUTAGE_PATIENCE_S = 120.0
+# For calls that only read or write Redis.
+QUICK_CALL_S = 30.0
+
+
+def parse_addresses(address: str | Sequence[str]) -> list[str]:
+    given = address.split(",") if isinstance(address, str) else address
+    addresses = [each.strip() for each in given]
+    for each in addresses or [""]:
+        host, _, port = each.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+            raise invalid(f"a pool-manager's address must be HOST:PORT, not {each!r}")
+    return addresses
+
+
+class PoolManagers:
+    def __init__(self, addresses: list[str]) -> None:
+        self._peers: Peers[Any] = Peers("pool-manager", PoolServiceStub, lambda: None)
+        self._peers.set_addresses(addresses)
+        self._last_good = ""
+
+    async def call(
+        self,
+        method: str,
+        request: Message,
+        *,
+        timeout_s: float = QUICK_CALL_S,
+        patience_s: float = OUTAGE_PATIENCE_S,
+    ) -> Any:
+        """Gives each try `timeout_s`, and tries again for `patience_s` after the first failure."""
+        if not self._last_good:
+            await self._first_contact()
+        give_up_at = None
+        for failures in itertools.count():
+            peer = self._peers.choose(self._last_good)
+            call = getattr(peer.stub, method)(request, timeout=timeout_s)
+            try:
+                with self._peers.guard(peer, call):
+                    answer = await call
+            except RollpoolError as error:
+                give_up_at = give_up_at or time.monotonic() + patience_s
+                untried = failures + 1 < len(self._peers.listed)
+                if not can_retry(error) or (not untried and time.monotonic() >= give_up_at):
+                    raise
+                await asyncio.sleep(0 if untried else retry_delay_s(error, failures))
+            else:
+                self._last_good = peer.address
+                return answer
+
+    async def close(self) -> None:
+        await self._peers.close()
+
+    async def _first_contact(self) -> None:
+        peers = self._peers.listed
+        give_up_at = time.monotonic() + _FIRST_CONTACT_S
+        while time.monotonic() < give_up_at:
+            answers = await asyncio.gather(*(peer.probe() for peer in peers.values()))
+            for address, serving in zip(peers, answers, strict=True):
+                if serving or (serving is not None and not self._last_good):
+                    self._last_good = address
+            if self._last_good:
+                return
+            await asyncio.sleep(_FIRST_CONTACT_POLL_S)
+        raise unavailable(
+            "POOL_MANAGER_UNAVAILABLE",
+            f"no pool-manager answers at {', '.join(peers)}; check the address, or start one "
+            "with `rollpool up`",
+        )
