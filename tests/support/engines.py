@@ -60,12 +60,16 @@ class RunningEngine:
         [line] = [line for line in lines if line.startswith(f"vllm:{name}{{")]
         return float(line.rsplit(" ", 1)[1])
 
+    def is_up(self) -> bool:
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/version").status_code == 200
+        return False
+
     def wait_ready(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.TransportError):
-                if self.http.get("/version").status_code == 200:
-                    return
+            if self.is_up():
+                return
             time.sleep(0.02)
         raise RuntimeError(f"{self.kind} did not start:\n{self.log()[-4000:]}")
 

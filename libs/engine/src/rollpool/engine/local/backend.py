@@ -1,0 +1,123 @@
+"""Schedules for a real model on the event loop, and leaves the model's work to one thread."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import transformers
+from huggingface_hub import snapshot_download
+
+from rollpool.engine.batch import Batch
+from rollpool.engine.local.runner import Runner
+from rollpool.engine.model import Model
+from rollpool.engine.sequence import Adapter, Sequence
+from rollpool.engine.settings import Settings
+
+T = TypeVar("T")
+
+# Top-level files only: repositories also hold exports for other runtimes.
+HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+# A step stops admitting after this many prompt tokens, so that it ends and reports soon.
+MAX_STEP_PREFILL_TOKENS = 2048
+
+
+class LocalBackend:
+    def __init__(self, settings: Settings) -> None:
+        transformers.logging.disable_progress_bar()
+        if settings.tensor_parallel_size > 1:
+            raise ValueError("the local engine uses one device: --tensor-parallel-size must be 1")
+        self._settings = settings
+        self._folder = _find(settings)
+        model = Model.read(self._folder)
+        self.model = model.with_context(settings.max_model_len)
+        if self.model.context_tokens > model.context_tokens:
+            raise ValueError(
+                f"--max-model-len {settings.max_model_len} is greater than the model's "
+                f"max_position_embeddings, {model.context_tokens}"
+            )
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder)
+        self._thread = ThreadPoolExecutor(1, "model")
+        self._runner = self._thread.submit(Runner, settings, self._folder).result()
+        self.batch = Batch(settings.max_num_seqs, settings.max_loras, self._runner.kv_tokens)
+
+    def add(self, sequence: Sequence) -> None:
+        self.batch.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.batch.remove(sequence)
+
+    async def step(self, admit: bool) -> list[Sequence]:
+        self._schedule(admit)
+        sequences = list(self.batch.running)
+        outcomes = await self._in_thread(lambda: self._runner.step(sequences))
+        counters = self.batch.counters
+        # The others were aborted meanwhile.
+        grown = [sequence for sequence in outcomes if not sequence.done]
+        for sequence in grown:
+            outcome = outcomes[sequence]
+            if outcome.cached_tokens is not None and not sequence.tokens:
+                sequence.cached_tokens = outcome.cached_tokens
+                sequence.prompt_logprobs = outcome.prompt_logprobs
+                counters.cached_tokens += outcome.cached_tokens
+            sequence.extend([outcome.drawn.token_id], [outcome.drawn], self.decode)
+            counters.generated_tokens += 1
+            if sequence.done:
+                self.batch.remove(sequence)
+        return grown
+
+    def decode(self, tokens: list[int], skip_special: bool) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special))
+
+    def clear_cache(self) -> None:
+        self._runner.clear_cache()
+
+    async def reload(self, path: str) -> None:
+        folder = self._folder if path == self._settings.model else Path(path)
+        if not folder.is_dir():
+            raise FileNotFoundError(f"Cannot find any model weights with `{path}`")
+        await self._in_thread(lambda: self._runner.reload(folder))
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        await self._in_thread(lambda: self._runner.adapters.get(adapter))
+
+    async def sleep(self, level: int) -> None:
+        await self._in_thread(self._runner.sleep)
+
+    async def wake(self) -> None:
+        await self._in_thread(self._runner.wake)
+
+    def _schedule(self, admit: bool) -> None:
+        """Every row of the KV store is as long as the longest, and all must fit in its memory."""
+        batch = self.batch
+
+        def padded_tokens(*more: Sequence) -> int:
+            sizes = [sequence.size for sequence in (*batch.running, *more)]
+            return len(sizes) * max(sizes)
+
+        while len(batch.running) > 1 and padded_tokens() > batch.kv_tokens:
+            batch.preempt()
+            admit = False
+        if admit:
+            prefilled = 0
+            for sequence in batch.admit(lambda new: padded_tokens(new) <= batch.kv_tokens):
+                prefilled += sequence.size
+                if prefilled >= MAX_STEP_PREFILL_TOKENS:
+                    break
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+
+def _find(settings: Settings) -> Path:
+    if Path(settings.model).is_dir():
+        return Path(settings.model)
+    return Path(
+        snapshot_download(
+            settings.model,
+            revision=settings.revision,
+            allow_patterns=HUB_FILES,
+            ignore_patterns=["*/*"],
+        )
+    )
