@@ -1,0 +1,3 @@
+from rollpool.pool_manager.command import command
+
+command()

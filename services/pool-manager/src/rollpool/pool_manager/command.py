@@ -1,0 +1,97 @@
+"""`rollpool pool-manager`: serves until a signal, then gives up the lease for a standby."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from rollpool.common.config import load_config
+from rollpool.common.errors import invalid
+from rollpool.common.redis_client import open_redis, wait_for_redis
+from rollpool.common.server import Server
+from rollpool.common.service import announce, flag, listen_flag, redis_flag, run_service
+from rollpool.internal.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
+from rollpool.pool_manager.config_watch import watch_config
+from rollpool.pool_manager.control_service import ControlService
+from rollpool.pool_manager.leader import Leader
+from rollpool.pool_manager.pool_service import PoolService
+from rollpool.pool_manager.publishing import Publisher
+from rollpool.pool_manager.redis_state import RedisState
+from rollpool.pool_manager.weights.store import WeightsStore
+from rollpool.v1.pool_pb2_grpc import add_PoolServiceServicer_to_server
+
+
+@click.command("pool-manager")
+@listen_flag(7400)
+@redis_flag()
+@flag(
+    "--config",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Models and limits, in YAML or JSON. It is reloaded when it changes.",
+)
+@flag(
+    "--weights-dir",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The store of published weights, at the same path on every node and used by no other "
+    "deployment. By default a folder under ~/.local/share/rollpool.",
+)
+def command(listen: str, redis_url: str, config: Path | None, weights_dir: Path | None) -> None:
+    """Own jobs, revisions, pools and placement. Further ones on the same Redis stand by."""
+    run_service(lambda: _serve(listen, redis_url, config, weights_dir))
+
+
+async def _serve(
+    listen: str, redis_url: str, config_path: Path | None, weights_dir: Path | None
+) -> None:
+    config = load_config(config_path)
+    redis = open_redis(redis_url)
+    store = _open_store(weights_dir or _default_weights_dir(redis_url))
+    server = Server(listen)
+    leader = Leader(RedisState(redis), config, server.set_serving)
+    publisher = Publisher(leader, store)
+    server.add(
+        "rollpool.v1.PoolService", add_PoolServiceServicer_to_server, PoolService(leader, publisher)
+    )
+    server.add(
+        "rollpool.internal.v1.ControlService",
+        add_ControlServiceServicer_to_server,
+        ControlService(leader),
+    )
+    tasks = [asyncio.create_task(watch_config(config_path, leader))]
+    await server.start()
+    try:
+        await server.set_serving(False)
+        await wait_for_redis(redis)
+        await leader.step()
+        announce("pool-manager", server.address)
+        tasks += [asyncio.create_task(leader.run()), asyncio.create_task(publisher.collect())]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await leader.resign()
+        await server.stop()
+        await redis.aclose()
+
+
+def _open_store(folder: Path) -> WeightsStore:
+    try:
+        return WeightsStore(folder)
+    except OSError as error:
+        raise invalid(f"--weights-dir {folder} cannot be used: {error}") from None
+
+
+def _default_weights_dir(redis_url: str) -> Path:
+    """One for each Redis, because a pool-manager removes the weights that it does not know."""
+    url = urlsplit(redis_url)
+    place = url.netloc.rpartition("@")[2] + url.path.removesuffix("/0").rstrip("/")
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+    return data / "rollpool" / f"weights-{hashlib.sha256(place.encode()).hexdigest()[:8]}"

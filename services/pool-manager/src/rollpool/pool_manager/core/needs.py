@@ -1,0 +1,117 @@
+"""A job is accepted only if its model, its pool and the known nodes can give what it needs."""
+
+from __future__ import annotations
+
+import grpc
+
+from rollpool.common.errors import RollpoolError, invalid, not_found
+from rollpool.pool_manager.core import attached, pools
+from rollpool.pool_manager.core.attached import logprobs_name
+from rollpool.pool_manager.core.records import Colocation, Model, Pool, Spec
+from rollpool.pool_manager.core.state import State
+
+
+def check_needs(state: State, spec: Spec, model: Model | None, pool: Pool | None) -> None:
+    if spec.colocate:
+        _check_colocation(state, spec.colocate)
+    if pool:
+        _check_pool(spec, pool)
+        return
+    engines = [] if spec.colocate else attached.serving(state, spec.base_model)
+    needs = attached.Needs(spec.tuning, spec.logprobs, spec.max_context, spec.max_lora_rank)
+    misfits = [attached.misfit(engine, needs) for engine in engines]
+    if "" in misfits:
+        return
+    if misfits and not _can_start_engines(state):
+        raise _unmet("ENGINE_UNFIT", f"The attached engine {engines[0].url} {misfits[0]}")
+    _check_new_engines(state, spec, model)
+
+
+def _check_pool(spec: Spec, pool: Pool) -> None:
+    def mismatch(asked: str, has: str) -> RollpoolError:
+        return _unmet(
+            "POOL_MISMATCH",
+            f"The job asks for {asked}, but all LoRA jobs on {pool.base_model} share the pool "
+            f"{pool.pool_id}, which has {has}. That is fixed until its last job ends",
+        )
+
+    if spec.logprobs and spec.logprobs != pool.logprobs:
+        raise mismatch(
+            f"{logprobs_name(spec.logprobs)} logprobs", f"{logprobs_name(pool.logprobs)} ones"
+        )
+    if spec.max_context > pool.max_context > 0:
+        raise mismatch(f"max_context {spec.max_context}", f"a context of {pool.max_context}")
+    if spec.max_lora_rank > pool.max_lora_rank:
+        raise mismatch(f"max_lora_rank {spec.max_lora_rank}", f"a limit of {pool.max_lora_rank}")
+    if spec.gpus_per_replica != pool.gpus_per_replica:
+        raise mismatch(f"gpus_per_replica {spec.gpus_per_replica}", str(pool.gpus_per_replica))
+
+
+def _check_new_engines(state: State, spec: Spec, model: Model | None) -> None:
+    configured = pools.configured_logprobs(state, spec.base_model)
+    if configured and spec.logprobs and configured != spec.logprobs:
+        raise _unmet(
+            "POOL_MISMATCH",
+            f"The job asks for {logprobs_name(spec.logprobs)} logprobs, but the config gives "
+            f"{spec.base_model} {logprobs_name(configured)} ones",
+        )
+    if context := pools.configured_context(state, spec.base_model):
+        if spec.max_context > context:
+            raise _unmet(
+                "POOL_MISMATCH",
+                f"The job asks for max_context {spec.max_context}, but the config starts "
+                f"{spec.base_model} with --max-model-len {context}",
+            )
+    elif model and spec.max_context > model.max_context > 0:
+        raise invalid(
+            f"max_context is {spec.max_context}, but {spec.base_model} has a context of "
+            f"{model.max_context}"
+        )
+
+
+def _check_colocation(state: State, colocate: Colocation) -> None:
+    node = state.nodes.get(colocate.node)
+    if node is None:
+        raise not_found(
+            "NODE_NOT_FOUND",
+            f"colocate.node {colocate.node!r} is not registered; start an agent there with that "
+            f"--node. The nodes are {sorted(state.nodes)}",
+        )
+    if state.agents[node.name].attached:
+        raise _unmet(
+            "DEVICES_UNAVAILABLE",
+            f"colocate needs an agent that starts its own engines, and {node.name!r} has "
+            "--engine-url",
+        )
+    present = [device.index for device in node.devices]
+    if missing := [index for index in colocate.devices if index not in present]:
+        raise invalid(
+            f"colocate.devices has {missing}, but the devices of {node.name!r} are {present}"
+        )
+    users = [
+        (f"job {job.job_id!r}", job.spec.colocate.devices)
+        for job in state.jobs.values()
+        if job.spec.colocate and job.spec.colocate.node == node.name
+    ] + [
+        (f"replica {replica.replica_id}", replica.devices)
+        for _, replica in state.placed()
+        if replica.node == node.name and not replica.draining
+    ]
+    for user, devices in users:
+        if shared := sorted(set(devices) & set(colocate.devices)):
+            raise _unmet(
+                "DEVICES_UNAVAILABLE",
+                f"Devices {shared} of {node.name!r} belong to {user}. The label role=trainer "
+                "keeps other replicas off a node",
+            )
+
+
+def _can_start_engines(state: State) -> bool:
+    return any(
+        agent.alive and not agent.attached and state.nodes[name].devices
+        for name, agent in state.agents.items()
+    )
+
+
+def _unmet(reason: str, message: str) -> RollpoolError:
+    return RollpoolError(grpc.StatusCode.FAILED_PRECONDITION, reason, message)

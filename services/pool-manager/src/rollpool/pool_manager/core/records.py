@@ -1,0 +1,130 @@
+"""What outlives the process: one record for each job, pool, node and ended job.
+
+Nothing here changes by the second. Leases and holds store their length and not their end, because
+a pool-manager that takes over starts each of them afresh.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct, field
+
+from rollpool.v1 import resources_pb2 as pb
+
+Mode = pb.ReplicaMode.ValueType
+MODES = (pb.REPLICA_MODE_PLAIN, pb.REPLICA_MODE_PREFILL, pb.REPLICA_MODE_DECODE)
+
+
+class Model(Struct, frozen=True):
+    """What a base model's config.json says."""
+
+    name: str
+    commit: str
+    vocab_size: int
+    max_context: int
+    tied: bool
+
+
+class Colocation(Struct, frozen=True):
+    node: str
+    devices: tuple[int, ...]
+
+
+class Spec(Struct, frozen=True):
+    """What a job asks for, with the defaults filled in. Zero leaves a number to the pool."""
+
+    base_model: str
+    tuning: pb.Tuning.ValueType
+    replicas: tuple[int, int, int]  # in the order of MODES
+    gpus_per_replica: int
+    max_context: int
+    max_lora_rank: int
+    logprobs: pb.LogprobsMode.ValueType
+    colocate: Colocation | None
+    keep_revisions: int
+    lease_s: float
+    mix_gpu_products: bool
+
+
+class Revision(Struct, frozen=True):
+    name: str
+    number: int
+    created_at: float
+    digest: str = ""
+    path: str = ""
+    size_bytes: int = 0
+    keep: bool = False
+    moved_from: str = ""  # recognises a repeated publish whose folder is gone
+
+
+class Job(Struct):
+    job_id: str
+    uid: str
+    pool_id: str
+    created_at: float
+    first_spec: Spec  # what a repeated CreateJob is compared with
+    spec: Spec
+    model: Model | None
+    revisions: list[Revision]  # oldest first; starts with the base
+    last_number: int = 0
+    rewinds: int = 0
+    holds: dict[str, float] = field(default_factory=dict)  # each hold's length, by its id
+
+
+class Replica(Struct):
+    """A replica that is wanted. Once it has a node, only `draining` and `max_context` change."""
+
+    replica_id: str
+    mode: Mode
+    colocated: bool
+    node: str = ""
+    devices: tuple[int, ...] = ()
+    engine_url: str = ""
+    engine_args: tuple[str, ...] = ()
+    draining: bool = False
+    max_context: int = 0  # as its engine last said
+
+
+class Pool(Struct):
+    pool_id: str
+    base_model: str
+    tuning: pb.Tuning.ValueType
+    created_at: float
+    model: Model | None  # None if the name could not be resolved
+    gpus_per_replica: int
+    start_context: int  # what its engines are told; 0 leaves it to them
+    max_context: int
+    vocab_size: int
+    # An attached engine may change these two, but only until the pool is settled.
+    logprobs: pb.LogprobsMode.ValueType
+    max_lora_rank: int
+    settled: bool = False  # a replica has been placed
+    model_path: str = ""  # what its attached engines started with
+    gpu_product: str = ""
+    wanted: tuple[int, ...] = (0, 0, 0)  # in the order of MODES
+    replicas: list[Replica] = field(default_factory=list)
+    served: bool = False
+    start_error: str = ""
+
+
+class Device(Struct, frozen=True):
+    index: int
+    product: str
+    memory_bytes: int
+
+
+class Node(Struct):
+    name: str
+    address: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    devices: tuple[Device, ...] = ()
+    drained: bool = False
+
+
+class EndedJob(Struct, frozen=True):
+    job_id: str
+    uid: str
+    pool_id: str
+    base_model: str
+    tuning: pb.Tuning.ValueType
+    expired: bool
+    ended_at: float

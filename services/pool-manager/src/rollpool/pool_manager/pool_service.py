@@ -1,0 +1,224 @@
+"""PoolService. A call that changes something returns only once the change is in Redis."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+
+import grpc
+from msgspec.structs import replace
+
+from rollpool.common.errors import RollpoolError, not_found
+from rollpool.common.server import Context
+from rollpool.pool_manager.core import (
+    attached,
+    describe,
+    dispatchers,
+    holds,
+    jobs,
+    nodes,
+    pools,
+    revisions,
+    specs,
+)
+from rollpool.pool_manager.core.records import Job, Model, Revision, Spec
+from rollpool.pool_manager.core.state import State
+from rollpool.pool_manager.leader import TICK_S, Leader
+from rollpool.pool_manager.publishing import Publisher
+from rollpool.pool_manager.weights.base_model import resolve_base_model
+from rollpool.v1 import pool_pb2 as api
+from rollpool.v1 import resources_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+# A job can do without its model's config, so a slow Hub does not hold it up.
+RESOLVE_TIMEOUT_S = 5.0
+# The longest that draining can take, since it is a request's default deadline.
+MAX_ACQUIRE_WAIT_S = 3600.0
+
+
+class PoolService:
+    def __init__(self, leader: Leader, publisher: Publisher) -> None:
+        self._leader = leader
+        self._publisher = publisher
+
+    async def CreateJob(self, request: api.CreateJobRequest, _: Context) -> api.CreateJobResponse:
+        state = self._leader.term().state
+        spec = specs.read_spec(request, state.config.limits)
+        engines = [] if spec.colocate else attached.serving(state, spec.base_model)
+        if not engines and os.path.isdir(spec.base_model):  # noqa: PTH112 - never raises
+            # Nodes have other working folders. Links stay, since their targets may differ too.
+            spec = replace(spec, base_model=os.path.abspath(spec.base_model))  # noqa: PTH100
+        source = engines[0].facts.model_path if engines else spec.base_model
+        model = await _resolve(state, request.job_id, spec, source)
+        job = await self._leader.apply(
+            lambda state, now: jobs.create(state, request.job_id, spec, model, now)
+        )
+        log.info("job %r is in pool %s", job.job_id, job.pool_id)
+        return api.CreateJobResponse(job=self._describe(job.job_id, job.uid))
+
+    async def GetJob(self, request: api.GetJobRequest, _: Context) -> api.GetJobResponse:
+        return api.GetJobResponse(job=self._describe(request.job_id, request.job_uid))
+
+    async def ListJobs(self, request: api.ListJobsRequest, _: Context) -> api.ListJobsResponse:
+        state = self._leader.term().state
+        return api.ListJobsResponse(
+            jobs=[describe.job(state, state.jobs[key]) for key in sorted(state.jobs)]
+        )
+
+    async def UpdateJob(self, request: api.UpdateJobRequest, _: Context) -> api.UpdateJobResponse:
+        def update(state: State, job: Job) -> None:
+            job.spec = specs.updated(job.spec, request)
+
+        return api.UpdateJobResponse(
+            job=await self._change(request.job_id, request.job_uid, update)
+        )
+
+    async def RenewJob(self, request: api.RenewJobRequest, _: Context) -> api.RenewJobResponse:
+        # It needs no write: whoever takes over gives every job a whole lease.
+        term = self._leader.term()
+        job = jobs.find(term.state, request.job_id, request.job_uid)
+        jobs.renew(term.state, job, term.now())
+        return api.RenewJobResponse(job=describe.job(term.state, job))
+
+    async def RewindJob(self, request: api.RewindJobRequest, _: Context) -> api.RewindJobResponse:
+        def rewind(state: State, job: Job) -> None:
+            revisions.rewind(job, revisions.find(job, request.revision, state.config.limits))
+
+        return api.RewindJobResponse(
+            job=await self._change(request.job_id, request.job_uid, rewind)
+        )
+
+    async def DeleteJob(self, request: api.DeleteJobRequest, _: Context) -> api.DeleteJobResponse:
+        await self._leader.apply(
+            lambda state, now: jobs.delete(state, request.job_id, request.job_uid, now)
+        )
+        return api.DeleteJobResponse()
+
+    async def PublishRevision(
+        self, request: api.PublishRevisionRequest, _: Context
+    ) -> api.PublishRevisionResponse:
+        revision = await self._publisher.publish(request)
+        return api.PublishRevisionResponse(revision=describe.revision(revision))
+
+    async def ListRevisions(
+        self, request: api.ListRevisionsRequest, _: Context
+    ) -> api.ListRevisionsResponse:
+        job = jobs.find(self._leader.term().state, request.job_id, request.job_uid)
+        return api.ListRevisionsResponse(revisions=map(describe.revision, job.revisions))
+
+    async def DeleteRevision(
+        self, request: api.DeleteRevisionRequest, _: Context
+    ) -> api.DeleteRevisionResponse:
+        def find(state: State) -> tuple[Job, Revision]:
+            job = jobs.find(state, request.job_id, request.job_uid)
+            return job, revisions.find(job, request.revision, state.config.limits)
+
+        await self._leader.delete_revision(find)
+        return api.DeleteRevisionResponse()
+
+    async def GetPool(self, request: api.GetPoolRequest, _: Context) -> api.GetPoolResponse:
+        state = self._leader.term().state
+        if request.pool_id not in state.pools:
+            raise not_found(
+                "POOL_NOT_FOUND", f"There is no pool {request.pool_id!r}; GetJob names a job's pool"
+            )
+        return api.GetPoolResponse(pool=describe.pool(state, state.pools[request.pool_id]))
+
+    async def ListPools(self, request: api.ListPoolsRequest, _: Context) -> api.ListPoolsResponse:
+        state = self._leader.term().state
+        return api.ListPoolsResponse(
+            pools=[describe.pool(state, state.pools[key]) for key in sorted(state.pools)]
+        )
+
+    async def ListNodes(self, request: api.ListNodesRequest, _: Context) -> api.ListNodesResponse:
+        state = self._leader.term().state
+        return api.ListNodesResponse(
+            nodes=[describe.node(state, state.nodes[key]) for key in sorted(state.nodes)]
+        )
+
+    async def DrainNode(self, request: api.DrainNodeRequest, _: Context) -> api.DrainNodeResponse:
+        def drain(state: State, now: float) -> pb.Node:
+            return describe.node(state, nodes.drain(state, request.node, undo=request.undo))
+
+        return api.DrainNodeResponse(node=await self._leader.apply(drain))
+
+    async def AcquireDevices(
+        self, request: api.AcquireDevicesRequest, context: Context
+    ) -> api.AcquireDevicesResponse:
+        hold_s = request.hold_s if request.HasField("hold_s") else holds.DEFAULT_HOLD_S
+
+        def acquire(state: State, now: float) -> str:
+            job = jobs.find(state, request.job_id, request.job_uid)
+            holds.acquire(state, job, request.hold_id, hold_s, now)
+            return job.uid
+
+        uid = await self._leader.apply(acquire)
+        # It gives up just before its caller would, so that it can say what it was waiting for.
+        wait_s = min(context.time_remaining() or MAX_ACQUIRE_WAIT_S, MAX_ACQUIRE_WAIT_S)
+        give_up_at = self._leader.term().now() + wait_s - 2 * TICK_S
+        while True:
+            term = self._leader.term()
+            job = jobs.find(term.state, request.job_id, uid)
+            if request.hold_id not in job.holds:
+                raise RollpoolError(
+                    grpc.StatusCode.ABORTED,
+                    "HOLD_ENDED",
+                    f"Hold {request.hold_id!r} ended before the replicas were asleep",
+                )
+            ends_at = holds.acquire(term.state, job, request.hold_id, hold_s, term.now())
+            if not (cause := holds.waiting_for(term.state, job)):
+                return api.AcquireDevicesResponse(expire_time=describe.timestamp(ends_at))
+            if term.now() >= give_up_at:
+                raise RollpoolError(
+                    grpc.StatusCode.DEADLINE_EXCEEDED,
+                    "DEADLINE_EXCEEDED",
+                    f"The hold was still waiting for {cause}. Repeat the call, or release it",
+                )
+            await self._leader.next_pass()
+
+    async def ReleaseDevices(
+        self, request: api.ReleaseDevicesRequest, _: Context
+    ) -> api.ReleaseDevicesResponse:
+        await self._change(
+            request.job_id,
+            request.job_uid,
+            lambda state, job: holds.release(state, job, request.hold_id),
+        )
+        return api.ReleaseDevicesResponse()
+
+    async def ListDispatchers(
+        self, request: api.ListDispatchersRequest, _: Context
+    ) -> api.ListDispatchersResponse:
+        state = self._leader.term().state
+        return api.ListDispatchersResponse(addresses=dispatchers.addresses(state))
+
+    async def _change(self, job_id: str, uid: str, event: Callable[[State, Job], None]) -> pb.Job:
+        def change(state: State, now: float) -> pb.Job:
+            job = jobs.find(state, job_id, uid)
+            event(state, job)
+            return describe.job(state, job)
+
+        return await self._leader.apply(change)
+
+    def _describe(self, job_id: str, uid: str) -> pb.Job:
+        state = self._leader.term().state
+        return describe.job(state, jobs.find(state, job_id, uid))
+
+
+async def _resolve(state: State, job_id: str, spec: Spec, source: str) -> Model | None:
+    """None for a name that only an engine can judge."""
+    if job_id in state.jobs:
+        return state.jobs[job_id].model
+    shared = state.pools.get(pools.shared_id(spec.base_model))
+    if shared and spec.tuning == pb.TUNING_LORA:
+        return shared.model
+    try:
+        async with asyncio.timeout(RESOLVE_TIMEOUT_S):
+            return Model(**asdict(await asyncio.to_thread(resolve_base_model, source)))
+    except (RollpoolError, TimeoutError) as error:
+        log.warning("%r is left to its engines: %s", source, str(error) or "the Hub is slow")
+        return None
