@@ -1,0 +1,8 @@
+"""Decides whether a pool takes more work. It never decides what is sent, or where."""
+
+from rollpool.dispatcher.admission.budget import LUA
+from rollpool.dispatcher.admission.capacity import Telemetry
+from rollpool.dispatcher.admission.core import Admission
+from rollpool.dispatcher.admission.ledger import Ticket
+
+__all__ = ["LUA", "Admission", "Telemetry", "Ticket"]
