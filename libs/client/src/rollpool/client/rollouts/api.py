@@ -1,0 +1,183 @@
+"""`job.rollouts`: batch after batch from one stream of prompts, each of which is counted once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack
+
+import grpc
+
+from rollpool.client.options import build_request
+from rollpool.client.resources import Revision
+from rollpool.client.rollouts import state
+from rollpool.client.rollouts.batch import Batch
+from rollpool.client.rollouts.collection import Collection
+from rollpool.client.rollouts.ledger import Ledger
+from rollpool.client.rollouts.options import RolloutOptions, check, positive, whole
+from rollpool.client.rollouts.prompts import PromptSource
+from rollpool.client.rollouts.selection import Selection
+from rollpool.client.rollouts.user_code import UserCode
+from rollpool.common.errors import RollpoolError, not_found
+
+if TYPE_CHECKING:
+    from rollpool.client.async_job import AsyncJob
+
+# By default a batch gives up below a keep rate of 5%, and a small one not before luck is ruled out.
+DRAWS_PER_GROUP = 20
+MIN_DRAWS = 100
+
+
+class AsyncRollouts:
+    """Made by `AsyncJob.rollouts`. Async rewards and episodes run on the caller's loop."""
+
+    def __init__(
+        self, job: AsyncJob, prompts: Iterable[Any], **options: Unpack[RolloutOptions]
+    ) -> None:
+        self._job = job
+        self._settings = settings = check(options)
+        self._source = PromptSource(prompts)
+        self._user = UserCode(settings.reward_concurrency, own_loop=False)
+        self._ledger = Ledger(
+            n=settings.n,
+            seed=secrets.randbits(63) if settings.seed is None else settings.seed,
+            partial=settings.partial,
+            episodes=settings.episode is not None,
+            max_staleness=settings.max_staleness,
+            job_uid=job.uid,
+        )
+        self._one_batch = asyncio.Lock()
+
+    async def next_batch(
+        self,
+        groups: int,
+        *,
+        revision: str | None = None,
+        timeout: float | None = None,
+        max_draws: int | None = None,
+    ) -> Batch:
+        """Exactly `groups` whole groups from `revision`, or from the one that is newest now.
+
+        Raises `ShortBatchError` when the data ends, `max_draws` prompts have been tried, or
+        `timeout` seconds have passed. After any other error or a cancel, every prompt of the batch
+        is still to come. Calls made together take turns.
+        """
+        groups = whole("groups", groups)
+        timeout = None if timeout is None else positive("timeout", timeout)
+        if max_draws is None:
+            max_draws = max(MIN_DRAWS, DRAWS_PER_GROUP * groups)
+        max_draws = whole("max_draws", max_draws, least=groups)
+        async with self._one_batch:
+            settings, ledger, started_s = self._settings, self._ledger, time.monotonic()
+            revisions = await self._revisions(timeout)
+            chosen = self._choose(revisions, revision)
+            carried = ledger.begin(chosen.number, (listed.number for listed in revisions))
+            selection = Selection(
+                groups, settings.refill, settings.ordered, max_draws, ledger.history
+            )
+            collection = Collection(
+                self._job, settings, ledger, self._source, self._user, selection, chosen
+            )
+            return await collection.run(carried, started_s, timeout)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data: the place in the prompts, the seed, and all work that no batch has taken."""
+        return state.dump(self._ledger, self._terms(), self._source.checksum)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Goes on from a saved state. It reads the prompts again, up to that place."""
+        if self._one_batch.locked():
+            raise RollpoolError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "BATCH_IN_PROGRESS",
+                "a state cannot be loaded while next_batch runs",
+            )
+        saved = state.parse(state_dict)
+        wanted = {draw.number for draw in saved.draws}
+        source, prompts = self._source.skip(saved.position, saved.checksum, wanted)
+        self._ledger = state.restore(saved, self._ledger, self._terms(), prompts)
+        self._source = source
+
+    def _terms(self) -> str:
+        sampling: Any = self._settings.sampling
+        params = build_request([0], sampling).params.SerializeToString(deterministic=True)
+        kind = "episodes" if self._settings.episode else "samples"
+        return f"{self._settings.n} {kind} {params.hex()}"
+
+    async def _revisions(self, timeout_s: float | None) -> list[Revision]:
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await self._job.revisions()
+        except TimeoutError:
+            raise RollpoolError(
+                grpc.StatusCode.DEADLINE_EXCEEDED,
+                "DEADLINE_EXCEEDED",
+                f"the pool-manager did not list the job's revisions within {timeout_s:g} s",
+            ) from None
+
+    def _choose(self, revisions: list[Revision], name: str | None) -> Revision:
+        for revision in reversed(revisions):
+            if not name or revision.name == name:
+                return revision
+        raise not_found(
+            "REVISION_NOT_FOUND",
+            f"job {self._job.job_id!r} has no revision {name!r}; "
+            f"its newest is {revisions[-1].name!r}",
+        )
+
+
+class Rollouts:
+    """Made by `Job.rollouts`. Async rewards and episodes run on a loop of their own."""
+
+    def __init__(
+        self,
+        job: AsyncJob,
+        run: Callable[[Coroutine[Any, Any, Any]], Any],
+        prompts: Iterable[Any],
+        **options: Unpack[RolloutOptions],
+    ) -> None:
+        self._run = run
+        self._inner = AsyncRollouts(job, prompts, **options)
+        self._inner._user = UserCode(self._inner._settings.reward_concurrency, own_loop=True)
+
+    def next_batch(
+        self,
+        groups: int,
+        *,
+        revision: str | None = None,
+        timeout: float | None = None,
+        max_draws: int | None = None,
+    ) -> Batch:
+        """As `AsyncRollouts.next_batch`. Ctrl-C closes the rollout and loses no prompt."""
+        call = self._inner.next_batch(
+            groups, revision=revision, timeout=timeout, max_draws=max_draws
+        )
+        try:
+            batch: Batch = self._run(call)
+        except (KeyboardInterrupt, SystemExit):
+            # The call is cancelled by now. Leaving the client at once would cut its close short.
+            with contextlib.suppress(RollpoolError):
+                self._run(self._idle())
+            raise
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `AsyncRollouts.state_dict`. Any thread may call it, also after the client closed."""
+        if not self._inner._one_batch.locked():
+            return self._inner.state_dict()
+        snapshot: dict[str, Any] = self._run(self._snapshot())
+        return snapshot
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `AsyncRollouts.load_state_dict`."""
+        self._inner.load_state_dict(state_dict)
+
+    async def _snapshot(self) -> dict[str, Any]:
+        return self._inner.state_dict()
+
+    async def _idle(self) -> None:
+        async with self._inner._one_batch:
+            pass

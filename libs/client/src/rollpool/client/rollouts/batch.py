@@ -1,0 +1,83 @@
+"""What `next_batch` gives: the groups, their padded arrays, and where everything else went."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import grpc
+
+from rollpool.client.rollouts.arrays import Arrays, pad
+from rollpool.client.rollouts.groups import Group
+from rollpool.common.errors import RollpoolError
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every prompt and token since the last report, those of an interrupted batch included.
+
+    Prompts: drawn + resumed = kept + filtered + failed + carried_over.
+    Tokens: generated + resumed = kept + filtered + failed + carried_over + wasted.
+    """
+
+    drawn: int  # taken from the data
+    resumed: int  # what the last report carried over
+    kept: int
+    filtered: int
+    failed: int
+    carried_over: int
+    filter_reasons: dict[str, int]
+    failure_reasons: dict[str, int]
+    errors: list[str]  # the first few failures, in words
+    generated_tokens: int
+    resumed_tokens: int
+    kept_tokens: int
+    filtered_tokens: int
+    failed_tokens: int
+    carried_over_tokens: int
+    wasted_tokens: int  # cancelled, too stale, or of a revision that was rewound away
+    keep_rate: float  # kept over kept, filtered and failed; NaN if there were none
+    mean_length: float  # tokens a member, in the batch; NaN if it is empty
+    mean_finished_length: float  # the same over every group that was scored, used or not
+    elapsed_s: float
+    drained: bool  # if not, tokens of the requests that had yet to end are in no count
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kept} groups kept, {self.filtered} filtered{_why(self.filter_reasons)}, "
+            f"{self.failed} failed{_why(self.failure_reasons)}, {self.carried_over} carried over; "
+            f"{self.generated_tokens:,} tokens made, {self.wasted_tokens:,} wasted; mean length "
+            f"{self.mean_length:.0f} ({self.mean_finished_length:.0f} over all finished groups)"
+        )
+
+
+def _why(reasons: dict[str, int]) -> str:
+    listed = ", ".join(f"{reason}: {count}" for reason, count in reasons.items())
+    return f" ({listed})" if listed else ""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Whole groups, in the order they were drawn."""
+
+    groups: list[Group]
+    revision: str
+    report: Report
+
+    def arrays(self, pad_token_id: int = 0) -> Arrays:
+        """Prompts and outputs as NumPy arrays, padded on the right."""
+        return pad(self.groups, pad_token_id)
+
+
+_SHORT_CODES = {
+    "DATA_EXHAUSTED": grpc.StatusCode.OUT_OF_RANGE,
+    "DRAW_BUDGET_SPENT": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "BATCH_TIMEOUT": grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+
+
+class ShortBatchError(RollpoolError):
+    """The data, the budget or the time ran out. `batch` has the groups kept until then."""
+
+    def __init__(self, reason: str, message: str, batch: Batch) -> None:
+        super().__init__(_SHORT_CODES[reason], reason, message)
+        self.batch = batch

@@ -1,0 +1,128 @@
+"""Collects one batch. However it ends, its rollout is closed and no prompt is lost."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from rollpool.client.resources import Revision
+from rollpool.client.rollouts.batch import Batch, ShortBatchError
+from rollpool.client.rollouts.draws import Draw
+from rollpool.client.rollouts.ledger import Ledger
+from rollpool.client.rollouts.options import Settings
+from rollpool.client.rollouts.progress import progress_bar
+from rollpool.client.rollouts.prompts import PromptSource
+from rollpool.client.rollouts.requests import Requests, spawn
+from rollpool.client.rollouts.selection import Selection
+from rollpool.client.rollouts.user_code import UserCode, waker
+from rollpool.client.rollouts.work import Work
+
+if TYPE_CHECKING:
+    from rollpool.client.async_job import AsyncJob
+
+log = logging.getLogger(__name__)
+
+
+class Collection:
+    def __init__(
+        self,
+        job: AsyncJob,
+        settings: Settings,
+        ledger: Ledger,
+        source: PromptSource,
+        user: UserCode,
+        selection: Selection,
+        revision: Revision,
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._source = source
+        self._selection = selection
+        self._requests = Requests(job, ledger, revision, self._abort)
+        self._work = Work(settings, ledger.seed, self._requests, user)
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._changed = asyncio.Event()
+        self._error: BaseException | None = None
+
+    async def run(self, carried: list[Draw], started_s: float, timeout_s: float | None) -> Batch:
+        settings, selection = self._settings, self._selection
+        left_s = None if timeout_s is None else started_s + timeout_s - time.monotonic()
+        try:
+            async with asyncio.timeout(left_s) as limit:
+                await self._fill(deque(carried))
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        finally:
+            closing = self._requests.close(settings.drain_timeout_s)
+            for task in self._tasks:
+                task.cancel()
+            drained = await self._requests.drain(closing, settings.drain_timeout_s)
+        # Nothing is awaited from here on, so a cancel cannot come between the books and the batch.
+        elapsed_s = time.monotonic() - started_s
+        name = self._requests.revision.name
+        batch = self._ledger.settle(selection.used(), name, elapsed_s, drained)
+        if batch.report.failed:
+            log.warning("groups failed: %s; see batch.report.errors", batch.report.failure_reasons)
+        if len(batch.groups) < selection.groups:
+            raise self._short(batch, limit.expired())
+        return batch
+
+    async def _fill(self, carried: deque[Draw]) -> None:
+        """Until the batch is full, or nothing runs and nothing more can be launched."""
+        selection, wake = self._selection, waker(self._changed.set)
+        with progress_bar(selection.groups, self._settings.progress) as show:
+            while not selection.full:
+                self._changed.clear()
+                if self._error:
+                    raise self._error
+                while selection.wanted() and (draw := self._next(carried)):
+                    selection.launch(draw.number)
+                    self._tasks.append(spawn(self._judge(draw)))
+                if selection.wanted() and not self._source.exhausted:
+                    self._source.read(selection.wanted(), wake)
+                elif not selection.running:
+                    return
+                show(selection.kept, selection.rejected, selection.running)
+                await self._changed.wait()
+
+    def _next(self, carried: deque[Draw]) -> Draw | None:
+        if carried:
+            return carried.popleft()
+        prompt = self._source.take(self._ledger.position)
+        return self._ledger.draw(prompt) if prompt else None
+
+    async def _judge(self, draw: Draw) -> None:
+        try:
+            verdict = await self._work.judge(draw)
+        except Exception as error:  # a broken process pool, say: no fault of this prompt
+            self._abort(error)
+            return
+        if not self._error:
+            draw.verdict = verdict
+            self._selection.judge(draw.number, verdict.outcome == "kept")
+            self._changed.set()
+
+    def _abort(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._changed.set()
+
+    def _short(self, batch: Batch, timed_out: bool) -> ShortBatchError:
+        selection, report = self._selection, batch.report
+        if timed_out:
+            reason = "BATCH_TIMEOUT"
+            why = f"the timeout passed while {selection.running} groups were unfinished"
+        elif len(selection.launched) == selection.max_draws:
+            reason = "DRAW_BUDGET_SPENT"
+            why = f"all max_draws={selection.max_draws} prompts were tried"
+        else:
+            reason, why = "DATA_EXHAUSTED", f"the data ended after {self._ledger.position} prompts"
+        failure = f" The first failure was {report.errors[0]}." if report.errors else ""
+        message = (
+            f"The batch has {report.kept} of {selection.groups} groups: {why}. {report}.{failure} "
+            "The groups are in this error's `batch`."
+        )
+        return ShortBatchError(reason, message, batch)

@@ -1,0 +1,38 @@
+"""What an episode samples through: every turn is under the rollout, and is recorded."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, Unpack
+
+from rollpool.client.options import SampleOptions
+from rollpool.client.results import Sequence
+from rollpool.client.tokens import TokenIds, token_array
+from rollpool.common.errors import invalid
+
+TakeTurn = Callable[[list[int], int, dict[str, Any]], Coroutine[Any, Any, Sequence]]
+
+_SET_BY_THE_ROLLOUT = ("n", "revision", "seed", "session_id", "request_id")
+
+
+class EpisodeContext:
+    """One member's way to the model."""
+
+    def __init__(self, member: int, revision: str, session_id: str, take_turn: TakeTurn) -> None:
+        self.member = member  # its place in the group
+        self.revision = revision
+        self.session_id = session_id
+        self._take_turn = take_turn
+        self._client_loop = asyncio.get_running_loop()
+        self._turns = 0
+
+    async def sample(self, prompt: TokenIds, **options: Unpack[SampleOptions]) -> Sequence:
+        """Runs one turn. `options` override those of the rollouts for this turn."""
+        for name in _SET_BY_THE_ROLLOUT:
+            if name in options:
+                raise invalid(f"a turn does not take {name}: the rollout sets it")
+        token_ids = token_array(prompt, "prompt").tolist()
+        turn = self._take_turn(token_ids, self._turns, dict(options))
+        self._turns += 1
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(turn, self._client_loop))

@@ -1,0 +1,126 @@
+"""What outlives a batch. Every drawn prompt is open here until exactly one report closes it.
+
+Nothing is counted before a batch ends, so an interrupted one just leaves its draws open. No I/O.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rollpool.client.rollouts.batch import Batch, Report
+from rollpool.client.rollouts.draws import Draw, Member
+from rollpool.client.rollouts.groups import Prompt
+from rollpool.client.rollouts.selection import History
+
+REPORTED_ERRORS = 10  # enough to see what goes wrong; the counts cover the rest
+
+
+@dataclass
+class Ledger:
+    n: int
+    seed: int
+    partial: bool
+    episodes: bool
+    max_staleness: int
+    job_uid: str
+    position: int = 0  # the prompts drawn so far
+    open: dict[int, Draw] = field(default_factory=dict)  # in draw order
+    # Revisions known not to have been rewound away when last listed, by number.
+    lineage: set[int] = field(default_factory=set)
+    history: History = field(default_factory=History)
+    # Since the last report:
+    resumed: int = 0
+    resumed_tokens: int = 0
+    generated_tokens: int = 0
+
+    def begin(self, revision: int, listed: Iterable[int]) -> list[Draw]:
+        """Starts a batch. Gives the open draws, rid of tokens that this revision may not use."""
+        self.observe(listed)
+        usable = {n for n in self.lineage if 0 <= revision - n <= self.max_staleness}
+        for draw in self.open.values():
+            draw.verdict = None
+            if not (self._can_carry(draw) and draw.made_by <= usable):
+                draw.reset()
+        return list(self.open.values())
+
+    def observe(self, listed: Iterable[int]) -> None:
+        """Takes in the job's revisions as they are now.
+
+        One that is no longer listed was either retired or rewound away. A rewind takes every later
+        one too, so it was retired if a later one that we knew with it is still there.
+        """
+        listed = set(listed)
+        survivor = max(self.lineage & listed, default=-1)
+        needed = {number for draw in self.open.values() for number in draw.made_by}
+        self.lineage = listed | {n for n in self.lineage & needed if n < survivor}
+
+    def draw(self, prompt: Prompt) -> Draw:
+        draw = Draw(self.position, prompt, [Member() for _ in range(self.n)])
+        self.open[draw.number] = draw
+        self.position += 1
+        return draw
+
+    def settle(self, used: list[int], revision: str, elapsed_s: float, drained: bool) -> Batch:
+        """Ends a batch: closes the used draws, and carries the others over."""
+        scored = [d for d in self.open.values() if d.verdict and d.verdict.outcome != "failed"]
+        closed: dict[str, list[Draw]] = {"kept": [], "filtered": [], "failed": []}
+        for number in used:
+            draw = self.open.pop(number)
+            assert draw.verdict, "only a judged draw is used"
+            closed[draw.verdict.outcome].append(draw)
+        kept, filtered, failed = closed.values()
+        mean_finished_length = self._mean_length(scored)
+        for draw in self.open.values():
+            if not self._can_carry(draw):
+                draw.reset()
+        carried_tokens = _tokens(self.open.values())
+        placed_tokens = _tokens(kept) + _tokens(filtered) + _tokens(failed) + carried_tokens
+        report = Report(
+            drawn=len(used) + len(self.open) - self.resumed,
+            resumed=self.resumed,
+            kept=len(kept),
+            filtered=len(filtered),
+            failed=len(failed),
+            carried_over=len(self.open),
+            filter_reasons=_reasons(filtered),
+            failure_reasons=_reasons(failed),
+            errors=[
+                f"draw {draw.number}: {draw.verdict.message}"
+                for draw in failed[:REPORTED_ERRORS]
+                if draw.verdict
+            ],
+            generated_tokens=self.generated_tokens,
+            resumed_tokens=self.resumed_tokens,
+            kept_tokens=_tokens(kept),
+            filtered_tokens=_tokens(filtered),
+            failed_tokens=_tokens(failed),
+            carried_over_tokens=carried_tokens,
+            wasted_tokens=self.generated_tokens + self.resumed_tokens - placed_tokens,
+            keep_rate=len(kept) / len(used) if used else math.nan,
+            mean_length=self._mean_length(kept),
+            mean_finished_length=mean_finished_length,
+            elapsed_s=elapsed_s,
+            drained=drained,
+        )
+        self.history = self.history.after(len(kept), len(used))
+        self.resumed, self.resumed_tokens, self.generated_tokens = len(self.open), carried_tokens, 0
+        return Batch([draw.group() for draw in kept], revision, report)
+
+    def _can_carry(self, draw: Draw) -> bool:
+        if self.episodes:
+            return all(member.reward is not None for member in draw.members)
+        return self.partial or all(member.sampled for member in draw.members)
+
+    def _mean_length(self, draws: list[Draw]) -> float:
+        return _tokens(draws) / (len(draws) * self.n) if draws else math.nan
+
+
+def _tokens(draws: Iterable[Draw]) -> int:
+    return sum(draw.tokens for draw in draws)
+
+
+def _reasons(draws: list[Draw]) -> dict[str, int]:
+    return dict(Counter(draw.verdict.reason for draw in draws if draw.verdict))

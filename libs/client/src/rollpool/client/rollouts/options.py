@@ -1,0 +1,168 @@
+"""The options of `job.rollouts`. What cannot work is refused before any prompt is drawn."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rollpool.client.options import SampleOptions, build_request, check_names
+from rollpool.client.results import Sequence
+from rollpool.client.rollouts.episodes import EpisodeContext
+from rollpool.client.rollouts.groups import Group, Prompt
+from rollpool.common.continuation import why_not_continuable
+from rollpool.common.errors import invalid
+
+GROUP_SIZE = 8
+# Enough to overlap verifiers that wait, and few enough that those that compute leave the GIL to
+# the client's loop now and then.
+REWARD_CONCURRENCY = 32
+REWARD_TIMEOUT_S = 120.0
+EPISODE_TIMEOUT_S = 3600.0  # as long as one request may take
+# Engines let go within a second; the rest allows for a dispatcher's restart.
+DRAIN_TIMEOUT_S = 10.0
+PARTIAL_STALENESS = 2  # carried work leads the next batch, so it seldom needs more than one
+
+
+class RolloutOptions(SampleOptions, total=False):
+    """Also any argument of `sample` but `revision`, `request_id` and `session_id`."""
+
+    reward: Callable[[Prompt, Sequence], float | Awaitable[float]] | None
+    group_reward: (
+        Callable[[Prompt, list[Sequence]], Iterable[float] | Awaitable[Iterable[float]]] | None
+    )
+    episode: Callable[[Prompt, EpisodeContext], Awaitable[float]] | None
+    keep: Callable[[Group], object] | None
+    refill: Literal["auto"] | float
+    accept: Literal["ordered", "first"]
+    partial: bool
+    max_staleness: int | None
+    reward_executor: Executor | None
+    reward_concurrency: int | None
+    reward_timeout_s: float
+    episode_timeout_s: float
+    drain_timeout_s: float
+    progress: bool | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked options, with their defaults."""
+
+    n: int
+    seed: int | None
+    reward: Callable[..., Any] | None
+    group_reward: Callable[..., Any] | None
+    episode: Callable[..., Any] | None
+    keep: Callable[..., Any] | None
+    refill: float | None  # None is "auto"
+    ordered: bool
+    partial: bool
+    max_staleness: int
+    reward_executor: Executor | None
+    reward_concurrency: int
+    reward_timeout_s: float
+    episode_timeout_s: float
+    drain_timeout_s: float
+    progress: bool | None
+    sampling: dict[str, Any]  # passed on to every request
+
+
+_NOT_PASSED_ON = {
+    "revision": "pass it to next_batch",
+    "request_id": "every request gets its own",
+    "session_id": "every episode gets its own",
+    "prompt_logprobs": "a group has no place for them; use job.score",
+}
+
+
+def check(options: Mapping[str, Any]) -> Settings:
+    check_names(options, RolloutOptions.__optional_keys__)
+    rest = {name: value for name, value in options.items() if value is not None}
+    for name, instead in _NOT_PASSED_ON.items():
+        if rest.pop(name, None):
+            raise invalid(f"rollouts do not take {name}: {instead}")
+    refill, accept = rest.pop("refill", "auto"), rest.pop("accept", "ordered")
+    if accept not in ("ordered", "first"):
+        raise invalid(f'accept is {accept!r}; it must be "ordered" or "first"')
+    partial = bool(rest.pop("partial", False))
+    executor = rest.pop("reward_executor", None)
+    if executor is not None and not isinstance(executor, Executor):
+        raise invalid("reward_executor must be a concurrent.futures.Executor")
+    # With more calls than workers, a call's time limit would run while it only queues.
+    workers = getattr(executor, "_max_workers", REWARD_CONCURRENCY)
+    staleness = rest.pop("max_staleness", PARTIAL_STALENESS if partial else 0)
+    settings = Settings(
+        n=whole("n", rest.pop("n", GROUP_SIZE)),
+        seed=whole("seed", rest.pop("seed"), least=-(2**63)) if "seed" in rest else None,
+        reward=rest.pop("reward", None),
+        group_reward=rest.pop("group_reward", None),
+        episode=rest.pop("episode", None),
+        keep=rest.pop("keep", None),
+        refill=None if refill == "auto" else positive('refill, unless "auto",', refill),
+        ordered=accept == "ordered",
+        partial=partial,
+        max_staleness=whole("max_staleness", staleness, least=0),
+        reward_executor=executor,
+        reward_concurrency=whole("reward_concurrency", rest.pop("reward_concurrency", workers)),
+        reward_timeout_s=_seconds(rest, "reward_timeout_s", REWARD_TIMEOUT_S),
+        episode_timeout_s=_seconds(rest, "episode_timeout_s", EPISODE_TIMEOUT_S),
+        drain_timeout_s=_seconds(rest, "drain_timeout_s", DRAIN_TIMEOUT_S),
+        progress=rest.pop("progress", None),
+        sampling=rest,
+    )
+    _check_functions(settings)
+    _check_sampling(settings)
+    return settings
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise invalid(f"{name} must be a whole number, at least {least}; got {value!r}")
+    return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and 0 < float(value) < math.inf):
+        raise invalid(f"{name} must be a positive number; got {value!r}")
+    return float(value)
+
+
+def _seconds(options: dict[str, Any], name: str, default: float) -> float:
+    return positive(name, options.pop(name, default))
+
+
+def _check_functions(settings: Settings) -> None:
+    scorers = ("reward", "group_reward", "episode")
+    given = [name for name in scorers if getattr(settings, name) is not None]
+    if len(given) != 1:
+        got = " and ".join(given) or "none"
+        raise invalid(f"pass exactly one of reward, group_reward and episode; got {got}")
+    for name in (*given, "keep"):
+        function = getattr(settings, name)
+        if function is not None and not callable(function):
+            raise invalid(f"{name} must be a function; got a {type(function).__name__}")
+    if settings.n == 1 and settings.keep is None:
+        raise invalid(
+            "with n=1 a group's rewards never differ, so the default filter would drop every "
+            "group; raise n, or pass keep=lambda group: True"
+        )
+    if settings.episode and settings.partial:
+        raise invalid("partial cannot be used with episode: an episode cannot be resumed midway")
+    if settings.episode and settings.reward_executor:
+        raise invalid("reward_executor cannot be used with episode, which runs on an event loop")
+
+
+def _check_sampling(settings: Settings) -> None:
+    sampling: Any = {**settings.sampling, "n": settings.n}
+    request = build_request([0], sampling)
+    obstacle = why_not_continuable(request.params)
+    if obstacle and (settings.partial or request.follow_latest):
+        raise invalid(
+            f"{obstacle} cannot be used with {'partial' if settings.partial else 'follow_latest'}: "
+            "a sequence that goes on from earlier tokens would not sample the same distribution"
+        )
