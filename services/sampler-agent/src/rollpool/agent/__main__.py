@@ -1,0 +1,3 @@
+from rollpool.agent.command import command
+
+command(prog_name="rollpool agent")

@@ -1,0 +1,184 @@
+"""The `rollpool agent` command. Bad flags fail before anything is served or started."""
+
+from __future__ import annotations
+
+import asyncio
+import resource
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from rollpool.agent.devices import find_devices
+from rollpool.agent.launch import Launcher, choose_engine
+from rollpool.agent.node import Node
+from rollpool.agent.services import SamplerService, WorkService
+from rollpool.agent.sync import sync_forever
+from rollpool.common.errors import invalid
+from rollpool.common.server import Server
+from rollpool.common.service import (
+    F,
+    advertise_flag,
+    announce,
+    flag,
+    listen_flag,
+    pool_manager_flag,
+    run_service,
+)
+from rollpool.internal.v1.work_pb2_grpc import add_WorkServiceServicer_to_server
+from rollpool.v1 import resources_pb2
+from rollpool.v1.sampler_pb2_grpc import add_SamplerServiceServicer_to_server
+
+# Each attempt holds a connection, and the usual limit is 1,024.
+WANTED_OPEN_FILES = 65_536
+
+
+def engine_flags(function: F) -> F:
+    """The flags that say which engines run where. `rollpool up` takes them too."""
+    options: list[Callable[[F], F]] = [
+        flag(
+            "--engine",
+            type=click.Choice(["auto", "vllm", "local", "sim"]),
+            default="auto",
+            help="The engine to start. auto takes vLLM if it is installed, else local.",
+        ),
+        flag(
+            "--engine-url",
+            "engine_urls",
+            multiple=True,
+            metavar="URL",
+            help="Use this running vLLM server and start none. Repeatable.",
+        ),
+        flag(
+            "--devices",
+            metavar="N|LIST",
+            help='A number of slots, or their products, as in "H100,H100,A100". '
+            "By default the visible GPUs, or two CPU slots.",
+        ),
+        flag(
+            "--engine-arg",
+            "engine_args",
+            multiple=True,
+            metavar="FLAG",
+            help="One more argument for every engine, as in --engine-arg=--enforce-eager. "
+            "Repeatable.",
+        ),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
+@click.command("agent")
+@listen_flag(7402)
+@advertise_flag()
+@pool_manager_flag()
+@flag("--node", metavar="NAME", help="This node's name; by default its host name.")
+@engine_flags
+@flag("--label", "labels", multiple=True, metavar="KEY=VALUE", help="Labels the node. Repeatable.")
+@flag(
+    "--log-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep each engine's output in a file here.",
+)
+@flag(
+    "--stall-timeout-s",
+    type=click.FloatRange(min=0, min_open=True),
+    default=120.0,
+    help="Restart an engine that has work and makes no token for this long.",
+)
+def command(**flags: Any) -> None:
+    """Run the engines of one node."""
+    run_service(lambda: _serve(**flags))
+
+
+async def _serve(
+    *,
+    listen: str,
+    advertise: str | None,
+    pool_manager: str,
+    node: str | None,
+    engine: str,
+    engine_urls: tuple[str, ...],
+    devices: str | None,
+    engine_args: tuple[str, ...],
+    labels: tuple[str, ...],
+    log_dir: Path | None,
+    stall_timeout_s: float,
+) -> None:
+    pool_managers = [each.strip() for each in pool_manager.split(",") if each.strip()]
+    if not pool_managers:
+        raise invalid("--pool-manager is empty")
+    urls = [_checked_url(url) for url in dict.fromkeys(engine_urls)]
+    identity = resources_pb2.Node(
+        name=node or socket.gethostname(), labels=dict(map(_split_label, labels))
+    )
+    slots = [] if urls else find_devices(devices)
+    identity.devices.extend(slot.device for slot in slots)
+    _raise_file_limit()
+    if log_dir:
+        _make_log_dir(log_dir)
+
+    server = Server(listen)
+    identity.address = advertise or server.address
+    launcher = None
+    if not urls:
+        host = identity.address.rpartition(":")[0].strip("[]")
+        launcher = Launcher(*choose_engine(engine), slots, engine_args, host, log_dir)
+    state = Node(identity, launcher, urls, stall_timeout_s)
+    server.add(
+        "rollpool.internal.v1.WorkService", add_WorkServiceServicer_to_server, WorkService(state)
+    )
+    server.add(
+        "rollpool.v1.SamplerService", add_SamplerServiceServicer_to_server, SamplerService(state)
+    )
+    await server.start()
+    announce("agent", identity.address)
+    tasks = [
+        asyncio.create_task(state.run()),
+        asyncio.create_task(sync_forever(state, pool_managers)),
+    ]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        # The readers and the pool-manager hear of the last tokens and the departure first.
+        await state.leave()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        await server.stop()
+
+
+def _split_label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise invalid(f"--label must be KEY=VALUE, not {text!r}")
+    return key, value
+
+
+def _checked_url(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise invalid(f"--engine-url must look like http://HOST:PORT, not {url!r}")
+
+
+def _make_log_dir(log_dir: Path) -> None:
+    try:
+        log_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise invalid(f"cannot make --log-dir {log_dir}: {error.strerror}") from None
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

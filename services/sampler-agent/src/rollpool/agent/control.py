@@ -1,0 +1,144 @@
+"""The calls that inspect and steer an engine. Each is bounded and fails with the engine's words."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import httpx
+
+from rollpool.agent.answers import error_text
+from rollpool.agent.health import read_kv_tokens
+from rollpool.agent.profile import Profile, read_profile
+
+PROBE_TIMEOUT_S = 10.0
+# vLLM lists the installed packages on its first /server_info.
+INFO_TIMEOUT_S = 120.0
+# Reading a few hundred gigabytes from a shared file system.
+LOAD_TIMEOUT_S = 1800.0
+STEER_TIMEOUT_S = 300.0
+
+
+class EngineError(Exception):
+    """A control call failed."""
+
+
+class EngineSilent(EngineError):
+    """It got no answer."""
+
+
+class EngineGone(EngineSilent):
+    """Nothing listens at the engine's address."""
+
+
+def open_client() -> httpx.AsyncClient:
+    # Calls are rare, and a new connection is never one that the engine has closed meanwhile.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.AsyncClient(limits=limits, trust_env=False)
+
+
+class Control:
+    def __init__(self, client: httpx.AsyncClient, url: str) -> None:
+        self._client = client
+        self.url = url.rstrip("/")
+
+    async def profile(self) -> Profile:
+        models = await self._models()
+        info = await self._send("GET", "/server_info?config_format=json", INFO_TIMEOUT_S)
+        if info.is_server_error:
+            raise EngineError(
+                f"/server_info failed ({error_text(info.content)}); vLLM needs pip in its "
+                "environment, or uv on its PATH, to answer it"
+            )
+        generates = await self._has("/inference/v1/generate")
+        loads_adapters = await self._has("/v1/load_lora_adapter")
+        try:
+            profile = read_profile(
+                next(model for model in models if not model.get("parent")),
+                None if info.status_code == httpx.codes.NOT_FOUND else info.json(),
+                generates=generates,
+                loads_adapters=loads_adapters,
+            )
+        except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as error:
+            raise EngineError(f"the server does not answer as vLLM does: {error!r}") from None
+        profile.facts.kv_tokens = read_kv_tokens((await self._send("GET", "/metrics")).content)
+        return profile
+
+    async def adapters(self) -> list[str]:
+        return [model["id"] for model in await self._models() if model.get("parent")]
+
+    async def label(self) -> str:
+        return str(await self._read("/weight_info", "weight_version"))
+
+    async def is_sleeping(self) -> bool:
+        return bool(await self._read("/is_sleeping", "is_sleeping"))
+
+    async def set_label(self, label: str) -> None:
+        await self._post("/update_weight_version", {"new_version": label})
+
+    async def pause(self) -> None:
+        await self._post("/pause?mode=wait")
+
+    async def resume(self) -> None:
+        await self._post("/resume")
+
+    async def sleep(self) -> None:
+        await self._post("/sleep?level=1")
+
+    async def wake(self) -> None:
+        await self._post("/wake_up")
+
+    async def reload_weights(self, path: str) -> None:
+        body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+        await self._post("/collective_rpc", body, LOAD_TIMEOUT_S)
+
+    async def load_adapter(self, name: str, path: str) -> None:
+        try:
+            await self._post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
+        except EngineError:
+            # The name is the content's digest, so one that an earlier try left there is right.
+            if name not in await self.adapters():
+                raise
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._post("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def _models(self) -> list[dict[str, Any]]:
+        models = await self._read("/v1/models", "data")
+        if isinstance(models, list) and all(isinstance(m, dict) and "id" in m for m in models):
+            return models
+        raise EngineError("/v1/models does not answer as vLLM does")
+
+    async def _has(self, route: str) -> bool:
+        """A route that takes only POST answers a GET with 405."""
+        return (await self._send("GET", route)).status_code != httpx.codes.NOT_FOUND
+
+    async def _read(self, route: str, key: str) -> Any:
+        response = _checked(await self._send("GET", route))
+        try:
+            return response.json()[key]
+        except (ValueError, LookupError, TypeError):
+            raise EngineError(f"{route} does not answer as vLLM does") from None
+
+    async def _post(
+        self, route: str, body: object = None, timeout_s: float = STEER_TIMEOUT_S
+    ) -> None:
+        _checked(await self._send("POST", route, timeout_s, body))
+
+    async def _send(
+        self, method: str, route: str, timeout_s: float = PROBE_TIMEOUT_S, body: object = None
+    ) -> httpx.Response:
+        try:
+            return await self._client.request(
+                method, self.url + route, json=body, timeout=timeout_s
+            )
+        except httpx.ConnectError:
+            raise EngineGone("the engine takes no connections") from None
+        except httpx.HTTPError as error:
+            raise EngineSilent(f"no answer to {route} ({type(error).__name__})") from None
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        route = response.request.url.path
+        raise EngineError(f"{route} gave {response.status_code}: {error_text(response.content)}")
+    return response

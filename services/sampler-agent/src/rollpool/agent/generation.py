@@ -1,0 +1,206 @@
+"""Runs one replica's attempts on its engine. Each ends once, and a stop takes a bounded time."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import aiohttp
+
+from rollpool.agent.answers import Answer, News, error_text, failure
+from rollpool.agent.calls import Call
+from rollpool.agent.ledger import Ledger, Record
+from rollpool.internal.v1 import work_pb2 as work
+
+log = logging.getLogger(__name__)
+
+# Below the 5 s after which uvicorn closes an idle connection.
+KEEPALIVE_S = 3.0
+# An abort can overtake its request inside the engine, so it is repeated.
+ABORT_REPEAT_S = 0.1
+# After this a stopped attempt ends without the tokens that the engine has not sent yet.
+STOP_TIMEOUT_S = 1.5
+# For the end of a stream that has given its finish reason; only then is the connection reused.
+STREAM_END_TIMEOUT_S = 1.0
+METRICS_TIMEOUT_S = 5.0
+
+_JSON = {"Content-Type": "application/json"}
+_BROKEN = (aiohttp.ClientError, OSError)
+
+
+class Connections:
+    """The node's HTTP connections for generating, without a limit on their number or age."""
+
+    def __init__(self) -> None:
+        self.pooled = self._session(aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S))
+        self.fresh = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
+
+    @staticmethod
+    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=connector,
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def post(self, url: str, body: bytes) -> aiohttp.ClientResponse:
+        try:
+            return await self.pooled.post(url, data=body, headers=_JSON)
+        except aiohttp.ClientConnectorError:
+            raise
+        except _BROKEN:  # the engine may have closed that connection while it lay in the pool
+            return await self.fresh.post(url, data=body, headers=_JSON)
+
+    async def metrics(self, url: str) -> bytes:
+        """Empty if the engine gives none in time."""
+        with suppress(*_BROKEN):
+            async with asyncio.timeout(METRICS_TIMEOUT_S):
+                async with self.pooled.get(f"{url}/metrics") as response:
+                    return await response.read()
+        return b""
+
+    async def close(self) -> None:
+        await self.pooled.close()
+        await self.fresh.close()
+
+
+@dataclass(slots=True)
+class _Run:
+    request_id: str
+    answer: Answer
+    task: asyncio.Task[None]
+
+
+class Generation:
+    def __init__(
+        self,
+        connections: Connections,
+        ledger: Ledger,
+        on_unused: Callable[[], None],
+        on_fault: Callable[[work.AttemptEnd.ValueType, str], None],
+    ) -> None:
+        """`on_unused`: some weights lost their last attempt. `on_fault`: distrust the engine."""
+        self.url = ""
+        self.in_use: Counter[str] = Counter()  # running attempts, by digest
+        self.events = 0  # rises whenever the engine shows that it works
+        self._connections = connections
+        self._ledger = ledger
+        self._on_unused = on_unused
+        self._on_fault = on_fault
+        self._runs: dict[Record, _Run] = {}
+        self._to_abort: set[Record] = set()
+        self._aborts: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def start(self, record: Record, call: Call, answer: Answer) -> None:
+        task = asyncio.create_task(self._run(record, call, answer))
+        self._runs[record] = _Run(call.request_id, answer, task)
+        self.in_use[record.attempt.digest] += 1
+
+    def stop(self, record: Record) -> None:
+        run = self._runs.get(record)
+        if run is None or run.answer.stopping:
+            return
+        run.answer.stopping = True
+        if not self._to_abort:
+            task = asyncio.create_task(self._abort())
+            self._aborts.add(task)
+            task.add_done_callback(self._aborts.discard)
+        self._to_abort.add(record)
+
+    def cut(self, record: Record, end: work.AttemptEnd.ValueType, error: str = "") -> None:
+        """Ends the attempt now. Closing its connection aborts it in the engine."""
+        if run := self._runs.get(record):
+            run.task.cancel()
+            spoiled = end == work.ATTEMPT_END_SPOILED
+            self._end(
+                record, News(end=end, error=error) if spoiled else run.answer.cut_short(end, error)
+            )
+
+    def cut_all(self, end: work.AttemptEnd.ValueType, error: str) -> None:
+        for record in list(self._runs):
+            self.cut(record, end, error)
+
+    def _end(self, record: Record, news: News) -> None:
+        if self._runs.pop(record, None) is None:
+            return
+        self._ledger.note(record, news)
+        digest = record.attempt.digest
+        self.in_use[digest] -= 1
+        if not self.in_use[digest]:
+            del self.in_use[digest]
+            self._on_unused()
+
+    async def _run(self, record: Record, call: Call, answer: Answer) -> None:
+        end, error = work.ATTEMPT_END_FAILED, "the engine's answer ended with no finish reason"
+        try:
+            url = f"{self.url}/inference/v1/generate"
+            async with await self._connections.post(url, call.body) as response:
+                if response.status != 200:
+                    text = error_text(await response.read())
+                    self._end(record, failure(response.status, text))
+                    if response.status == 404:
+                        self._on_fault(work.ATTEMPT_END_LOST, f"the engine lost a model: {text}")
+                elif call.stream:
+                    await self._read_stream(record, answer, response.content)
+                else:
+                    self._take(record, answer, await response.read())
+        except _BROKEN as broken:
+            end = work.ATTEMPT_END_LOST
+            error = f"the connection to the engine broke ({type(broken).__name__})"
+            if getattr(broken, "errno", None) == errno.ECONNREFUSED:
+                self._on_fault(end, "the engine takes no connections")
+        except Exception as unexpected:  # one odd answer must not leave its attempt hanging
+            log.exception("cannot read an engine's answer")
+            error = f"unreadable answer: {unexpected!r}"
+        if record in self._runs:
+            self._end(record, answer.cut_short(end, error))
+
+    async def _read_stream(
+        self, record: Record, answer: Answer, content: aiohttp.StreamReader
+    ) -> None:
+        unread = b""
+        while data := await content.readany():
+            *lines, unread = (unread + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data: {") and self._take(record, answer, line[6:]):
+                    last = record.last
+                    if last and last.end == work.ATTEMPT_END_FINISHED and not content.is_eof():
+                        async with asyncio.timeout(STREAM_END_TIMEOUT_S):
+                            await content.read()
+                    return
+
+    def _take(self, record: Record, answer: Answer, data: bytes) -> bool:
+        """Says whether the attempt has ended."""
+        news = answer.read(data)
+        if news.token_count or news.end in (work.ATTEMPT_END_FINISHED, work.ATTEMPT_END_PREFILLED):
+            self.events += 1
+        if not news.end:
+            self._ledger.note(record, news)
+            return False
+        self._end(record, news)
+        if answer.mislabelled:
+            self._on_fault(work.ATTEMPT_END_SPOILED, news.error)
+        return True
+
+    async def _abort(self) -> None:
+        """Asks the engine to end all that were stopped in one turn of the loop."""
+        records, self._to_abort = self._to_abort, set()
+        url = f"{self.url}/inference/v1/abort_requests"
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STOP_TIMEOUT_S):
+                while runs := [self._runs[each] for each in records if each in self._runs]:
+                    body = {"request_ids": [f"generate-tokens-{run.request_id}" for run in runs]}
+                    with suppress(*_BROKEN):
+                        async with self._connections.pooled.post(url, json=body) as response:
+                            await response.read()
+                    await asyncio.sleep(ABORT_REPEAT_S)
+        for record in records:
+            self.cut(record, work.ATTEMPT_END_STOPPED)

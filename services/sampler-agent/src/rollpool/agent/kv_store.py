@@ -1,0 +1,49 @@
+"""Keeps KV that vLLM's ExampleConnector stores under some weights from being read under others.
+
+That connector names its files by token ids alone and ignores `cache_salt`. So the engine gets a
+link as its storage path, and the link leads to one folder for each set of weights.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from rollpool.agent.launch import KV_FLAG
+
+UNSALTED_CONNECTOR = "ExampleConnector"
+
+
+class KvStore:
+    def __init__(self, shared: Path, link: Path, base: str) -> None:
+        self._shared = shared
+        self._link = link
+        self._base = base
+
+    def switch(self, digest: str) -> None:
+        """Call it only while the engine runs nothing."""
+        name = hashlib.sha256(json.dumps([self._base, digest]).encode()).hexdigest()[:32]
+        folder = self._shared / f"rollpool-{name}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._link.unlink(missing_ok=True)
+        self._link.symlink_to(folder)
+
+
+def redirect_store(argv: list[str], link: Path, base: str) -> tuple[list[str], KvStore | None]:
+    """The command line with `link` as that connector's storage path, if it uses the connector."""
+    for i in reversed(range(len(argv) - 1)):
+        name, equals, text = argv[i].partition("=")
+        if name.replace("_", "-") != KV_FLAG:
+            continue
+        with suppress(ValueError, TypeError, KeyError, AttributeError):  # the engine will say why
+            config = json.loads(text if equals else argv[i + 1])
+            if config["kv_connector"] == UNSALTED_CONNECTOR:
+                extra = config.setdefault("kv_connector_extra_config", {})
+                shared = Path(extra.get("shared_storage_path", "/tmp")).absolute()
+                extra["shared_storage_path"] = str(link)
+                rest = argv[i + (1 if equals else 2) :]
+                return [*argv[:i], KV_FLAG, json.dumps(config), *rest], KvStore(shared, link, base)
+        break
+    return argv, None

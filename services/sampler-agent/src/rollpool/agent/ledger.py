@@ -1,0 +1,99 @@
+"""One pool's attempts on this node. Output stays until it is forgotten or its deadline passes.
+
+The reader of the highest epoch hears of every token once, in order, and first of all that is held.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rollpool.agent.answers import News
+from rollpool.internal.v1 import work_pb2 as work
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    entry_id: str
+    deadline_unix_ms: int
+    attempt: work.Attempt
+    # Serialized Sequences, which add up when they are joined.
+    parts: list[bytes] = field(default_factory=list)
+    token_count: int = 0
+    last: News | None = None  # set when it has ended
+    told_parts: int = 0
+    told_count: int = 0
+
+
+class Ledger:
+    def __init__(self, notify: Callable[[], None]) -> None:
+        """`notify` is called when there is something new to tell."""
+        self.epoch = 0
+        self.records: dict[int, Record] = {}
+        self._notify = notify
+        self._untold: dict[int, Record] = {}
+
+    def open(self, epoch: int) -> work.WorkResponse:
+        """The first response for a new reader: all that is held, or that it is too late."""
+        if epoch < self.epoch:
+            return work.WorkResponse(superseded_by_epoch=self.epoch)
+        self.epoch = epoch
+        response = work.WorkResponse()
+        for record in self.records.values():
+            response.held.add(entry_id=record.entry_id, attempt=record.attempt)
+            record.told_parts = record.told_count = 0
+        self._untold = dict(self.records)
+        self.tell(response)
+        return response
+
+    def add(self, start: work.Start, attempt: work.Attempt) -> Record | None:
+        """None if the attempt is here already."""
+        if attempt.id in self.records:
+            return None
+        # A copy, because a part of a message keeps the whole batch in memory.
+        copy = work.Attempt()
+        copy.CopyFrom(attempt)
+        record = self.records[attempt.id] = Record(start.entry_id, start.deadline_unix_ms, copy)
+        return record
+
+    def note(self, record: Record, news: News) -> None:
+        attempt_id = record.attempt.id
+        if record.last or self.records.get(attempt_id) is not record:
+            return
+        if news.end == work.ATTEMPT_END_SPOILED:
+            record.parts.clear()
+            record.token_count = record.told_parts = record.told_count = 0
+        elif news.tokens:
+            record.parts.append(news.tokens)
+            record.token_count += news.token_count
+        if news.end:
+            record.last = news
+        elif not news.token_count:
+            return
+        self._untold[attempt_id] = record
+        self._notify()
+
+    def forget(self, attempt_id: int) -> Record | None:
+        self._untold.pop(attempt_id, None)
+        return self.records.pop(attempt_id, None)
+
+    def overdue(self, now_unix_ms: int) -> list[int]:
+        return [i for i, each in self.records.items() if 0 < each.deadline_unix_ms <= now_unix_ms]
+
+    def tell(self, response: work.WorkResponse) -> None:
+        """Adds what the reader has not heard yet, as one Progress for each attempt."""
+        for attempt_id, record in self._untold.items():
+            progress = response.progress.add(
+                attempt_id=attempt_id,
+                # A replica ends all of its attempts before its load_id changes.
+                load_id=record.attempt.load_id,
+                tokens=b"".join(record.parts[record.told_parts :]),
+                token_count=record.token_count - record.told_count,
+            )
+            record.told_parts, record.told_count = len(record.parts), record.token_count
+            if last := record.last:
+                progress.end = last.end
+                progress.error = last.error
+                progress.prompt_logprobs = last.prompt_logprobs
+                progress.kv_transfer_params = last.kv_transfer_params
+        self._untold = {}

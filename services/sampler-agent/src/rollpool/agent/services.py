@@ -1,0 +1,68 @@
+"""The agent's gRPC services. A response holds all that is ready, and never waits for more."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from rollpool.agent.node import Node
+from rollpool.agent.pool import Pool
+from rollpool.common.errors import invalid
+from rollpool.common.server import Context
+from rollpool.internal.v1.work_pb2 import WorkRequest, WorkResponse
+from rollpool.v1.sampler_pb2 import ListReplicasRequest, ListReplicasResponse
+
+
+class WorkService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def Work(
+        self, requests: AsyncIterator[WorkRequest], context: Context
+    ) -> AsyncIterator[WorkResponse]:
+        requests = aiter(requests)
+        first = await anext(requests, None)
+        if first is None or not first.open.pool_id:
+            raise invalid("the first request of a Work stream must open a pool")
+        pool, reader = self._node.pools[first.open.pool_id], asyncio.Event()
+        response = pool.open(first.open.epoch, reader)
+        if response.superseded_by_epoch:
+            yield response
+            return
+        pool.apply(first)
+        obeying = asyncio.create_task(_obey(pool, reader, requests))
+        obeying.add_done_callback(lambda _: reader.set())
+        try:
+            yield response
+            while True:
+                await reader.wait()
+                reader.clear()
+                if pool.reader is not reader:
+                    yield WorkResponse(superseded_by_epoch=pool.ledger.epoch)
+                    return
+                if obeying.done():
+                    obeying.result()
+                    return
+                if news := pool.news():
+                    yield news
+        finally:
+            obeying.cancel()
+            if pool.reader is reader:
+                pool.reader = None
+
+
+async def _obey(pool: Pool, reader: asyncio.Event, requests: AsyncIterator[WorkRequest]) -> None:
+    async for request in requests:
+        if pool.reader is not reader:
+            return
+        pool.apply(request)
+
+
+class SamplerService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def ListReplicas(
+        self, request: ListReplicasRequest, context: Context
+    ) -> ListReplicasResponse:
+        return ListReplicasResponse(replicas=self._node.replicas())
