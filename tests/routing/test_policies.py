@@ -98,11 +98,14 @@ def test_turns_stay_put_while_there_is_room_and_move_when_there_is_none(policy):
             wanted = turn(i, number * (800 if i in growing else 80))
             had_room = fleet[home].kv_reserved + wanted.kv_need <= 80_000
             homes[i] = fleet.send(wanted)
-            assert (homes[i] == home) is had_room
-            if not had_room:
-                moved_in_turn[i] = number
+            if homes[i] == home:
+                assert had_room
+            else:
+                # cache_aware also leaves a replica that has evicted the conversation.
+                assert not had_room or policy == "cache_aware"
+                moved_in_turn.setdefault(i, number)
     assert set(moved_in_turn) < set(growing)
-    assert min(moved_in_turn.values()) == 7
+    assert min(moved_in_turn.values()) == 7  # the first in which 16 of them outgrow one replica
 
 
 @pytest.mark.parametrize("policy", STICKY)

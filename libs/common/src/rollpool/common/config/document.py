@@ -90,13 +90,13 @@ def _yaml_problem(error: Exception, text: str) -> str:
         return str(error)
     mark = error.problem_mark
     problem = ", ".join(filter(None, (error.context, error.problem)))
-    if "'\\t'" in problem:
+    if text.lstrip().startswith(("//", "/*")):
+        problem += " (a comment starts with #, and JSON has none)"
+    elif "'\\t'" in problem:
         problem = "a tab, where YAML takes only spaces"
     elif "\u00a0" in text:
         line = text.count("\n", 0, text.index("\u00a0")) + 1
         problem += f" (line {line} has a no-break space, which YAML does not take for a space)"
-    elif text.lstrip().startswith(("//", "/*")):
-        problem += " (a comment starts with #)"
     return f"line {mark.line + 1}, column {mark.column + 1}: {problem}"
 
 
