@@ -328,6 +328,7 @@ class Pool(google.protobuf.message.Message):
     GPU_PRODUCT_FIELD_NUMBER: builtins.int
     BACKLOG_FIELD_NUMBER: builtins.int
     ADMISSION_FIELD_NUMBER: builtins.int
+    START_ERROR_FIELD_NUMBER: builtins.int
     pool_id: builtins.str
     """Its id."""
     base_model: builtins.str
@@ -344,6 +345,8 @@ class Pool(google.protobuf.message.Message):
     """Token ids are below this; 0 until known."""
     gpu_product: builtins.str
     """The GPU product that its replicas are pinned to, if any."""
+    start_error: builtins.str
+    """Set if its engines keep failing to start and none has ever served: the engine's own error."""
     @property
     def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Its live jobs."""
@@ -375,9 +378,10 @@ class Pool(google.protobuf.message.Message):
         gpu_product: builtins.str = ...,
         backlog: global___Backlog | None = ...,
         admission: collections.abc.Iterable[global___AdmissionStatus] | None = ...,
+        start_error: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["backlog", b"backlog"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["admission", b"admission", "backlog", b"backlog", "base_commit", b"base_commit", "base_model", b"base_model", "gpu_product", b"gpu_product", "job_ids", b"job_ids", "logprobs_mode", b"logprobs_mode", "max_context", b"max_context", "pool_id", b"pool_id", "replicas", b"replicas", "tuning", b"tuning", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admission", b"admission", "backlog", b"backlog", "base_commit", b"base_commit", "base_model", b"base_model", "gpu_product", b"gpu_product", "job_ids", b"job_ids", "logprobs_mode", b"logprobs_mode", "max_context", b"max_context", "pool_id", b"pool_id", "replicas", b"replicas", "start_error", b"start_error", "tuning", b"tuning", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Pool = Pool
 

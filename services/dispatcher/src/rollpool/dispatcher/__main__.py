@@ -1,0 +1,3 @@
+from rollpool.dispatcher.command import command
+
+command()

@@ -1,0 +1,135 @@
+"""The pool-manager's view, kept current. The last one stays in force while none answers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grpc
+from redis.asyncio import Redis
+
+from rollpool.common.channels import open_channel
+from rollpool.common.config import Config
+from rollpool.common.errors import not_found, unavailable
+from rollpool.common.limits import check_id
+from rollpool.common.redis_client import REDIS_DOWN
+from rollpool.dispatcher.batching import Batcher
+from rollpool.dispatcher.core.jobs import ended_job_error
+from rollpool.dispatcher.store.keys import JobRef
+from rollpool.internal.v1 import control_pb2 as control
+from rollpool.internal.v1.control_pb2_grpc import ControlServiceStub
+
+log = logging.getLogger(__name__)
+
+# The last view, so that a dispatcher can start while no pool-manager is up.
+VIEW_KEY = "rollpool:dispatcher:view"
+REPORT_S = 0.5
+_RETRY_S = 0.1
+_ASK_TIMEOUT_S = 2.0
+
+
+class KnownJob(NamedTuple):
+    ref: JobRef
+    view: control.JobView
+    pool: control.PoolView
+
+
+class Cluster:
+    def __init__(self, redis: Redis, pool_managers: list[str], address: str) -> None:
+        self._redis, self._address = redis, address
+        self._stubs: list[Any] = [ControlServiceStub(open_channel(a)) for a in pool_managers]
+        self._active = 0  # the one that last answered
+        self._refresh = Batcher[None, None, None](self._ask_for_view)
+        self._jobs: dict[str, KnownJob] = {}
+        self.view = control.View()
+        self.config = Config.from_json("")
+        self.pools: dict[str, control.PoolView] = {}
+        self.listeners: list[Callable[[], None]] = []
+        self.submitting_jobs: set[str] = set()
+        self.activity: Callable[[], list[control.PoolActivity]] = list
+
+    def known_job(self, job_id: str, uid: str) -> KnownJob | None:
+        job = self._jobs.get(job_id)
+        return job if job and uid in ("", job.ref.uid) else None
+
+    async def find_job(self, job_id: str, uid: str, *, fresh: bool = False) -> KnownJob:
+        """Asks the pool-manager before it says that a job is unknown: it may be a moment old."""
+        if not fresh and (job := self.known_job(job_id, uid)):
+            return job
+        check_id("job_id", job_id, self.config.limits)
+        await self._refresh(None, [None])
+        if job := self.known_job(job_id, uid):
+            return job
+        for ended in reversed(self.view.ended_jobs):
+            if ended.job_id == job_id and uid in ("", ended.uid):
+                raise ended_job_error(ended)
+        raise not_found("JOB_NOT_FOUND", f"there is no job {job_id!r}; create it with CreateJob")
+
+    async def load(self) -> None:
+        stored = await self._redis.get(VIEW_KEY)
+        if isinstance(stored, bytes):
+            self._apply(control.View.FromString(stored))
+
+    async def run(self) -> None:
+        connected = True
+        for position in itertools.cycle(range(len(self._stubs))):
+            call = self._stubs[position].WatchView()
+            reporter = asyncio.create_task(self._report(call))
+            try:
+                async for response in call:
+                    self._active, connected = position, True
+                    self._apply(response.view)
+                    with contextlib.suppress(*REDIS_DOWN):
+                        await self._redis.set(VIEW_KEY, response.view.SerializeToString())
+            except grpc.aio.AioRpcError as error:
+                if connected:
+                    log.warning("no pool-manager; going on with the last view: %s", error.details())
+                connected = False
+            finally:
+                reporter.cancel()
+                call.cancel()
+            await asyncio.sleep(_RETRY_S)
+
+    async def _report(
+        self, call: grpc.aio.StreamStreamCall[control.WatchViewRequest, control.WatchViewResponse]
+    ) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                active, self.submitting_jobs = self.submitting_jobs, set()
+                await call.write(
+                    control.WatchViewRequest(
+                        address=self._address, active_job_uids=active, pools=self.activity()
+                    )
+                )
+                await asyncio.sleep(REPORT_S)
+
+    async def _ask_for_view(self, _: None, callers: list[None]) -> list[None]:
+        for stub in self._stubs[self._active :] + self._stubs[: self._active]:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                response = await stub.GetView(control.GetViewRequest(), timeout=_ASK_TIMEOUT_S)
+                self._apply(response.view)
+                return callers
+        raise unavailable(
+            "POOL_MANAGER_UNAVAILABLE",
+            "the job is new to this dispatcher and no pool-manager answers; try again",
+        )
+
+    def _apply(self, view: control.View) -> None:
+        """Views come by two ways, so an older one may arrive after a newer one."""
+        if view.version <= self.view.version:
+            return
+        if view.config_json != self.view.config_json:
+            self.config = Config.from_json(view.config_json)
+        self.view = view
+        self.pools = {pool.pool_id: pool for pool in view.pools}
+        self._jobs = {
+            job.job_id: KnownJob(JobRef(pool.pool_id, job.uid), job, pool)
+            for pool in view.pools
+            for job in pool.jobs
+        }
+        for listener in list(self.listeners):
+            listener()

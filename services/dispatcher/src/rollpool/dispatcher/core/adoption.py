@@ -1,0 +1,59 @@
+"""Takes over the attempts that an agent still holds, so that a new reader makes no token twice."""
+
+from __future__ import annotations
+
+from rollpool.dispatcher.core.attempt import Attempt
+from rollpool.dispatcher.core.ledger import Ledger
+from rollpool.dispatcher.core.outbox import Outbox
+from rollpool.dispatcher.core.replica import Replica
+from rollpool.dispatcher.core.sending import KV_HEADROOM_TOKENS
+from rollpool.internal.v1.work_pb2 import HeldAttempt
+from rollpool.v1.sampling_pb2 import Sequence
+
+
+def adopt(
+    ledger: Ledger, outbox: Outbox, held: HeldAttempt, replica: Replica, made: int
+) -> Attempt | None:
+    """The attempt, if its sequence waits and has no more tokens than it. `made` are its own."""
+    request, sent = ledger.requests.get(held.entry_id), held.attempt
+    if request is None or request.lane is None or sent.prefill_only or sent.index >= request.n:
+        return None
+    sequences, unsent = request.unfold()
+    sequence, prior = sequences[sent.index], Sequence.FromString(sent.prior)
+    revision = request.job.revisions.get(sent.revision_number)
+    if (
+        revision is None
+        or revision.digest != sent.digest
+        or not (request.follow_latest or revision.number == request.revision_number)
+        or sequence not in unsent
+        or len(prior.token_ids) + made < sequence.made
+    ):
+        return None
+    ledger.queue.take(sequence)
+    sequence.restore(prior)
+    if sequence.kept and sequence.kept.id == sent.id:
+        sequence.kept = None
+    if request.streamed:
+        outbox.show(sequence, 0)
+        start = 0
+        for name, end in sequence.spans:
+            part = Sequence(
+                token_ids=prior.token_ids[start:end], logprobs=prior.logprobs[start:end]
+            )
+            outbox.show(sequence, start, part.SerializeToString(), name)
+            start = end
+    attempt = sequence.attempt = Attempt(
+        id=sent.id,
+        sequence=sequence,
+        replica=replica,
+        load_id=sent.load_id,
+        revision=revision,
+        start=sequence.made,
+        kv_tokens=request.prompt_tokens + sequence.made + KV_HEADROOM_TOKENS,
+        prefill_tokens=0,
+    )
+    attempt.reserve()
+    request.running += 1
+    request.job.running += 1
+    request.last_number = max(request.last_number, revision.number)
+    return attempt

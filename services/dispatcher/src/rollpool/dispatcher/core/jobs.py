@@ -1,0 +1,78 @@
+"""What a reader knows of a job: its revisions, its pending requests and its turn."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from rollpool.common.errors import RollpoolError, not_found
+from rollpool.internal.v1.control_pb2 import EndedJob, JobView
+
+if TYPE_CHECKING:
+    from rollpool.dispatcher.core.queue import Lane, LaneKey
+    from rollpool.dispatcher.core.request import Request
+
+
+class Revision(NamedTuple):
+    number: int
+    name: str
+    digest: str
+    path: str
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    uid: str
+    # Empty while the view does not list the job: another dispatcher's view may be newer than ours.
+    revisions: dict[int, Revision] = field(default_factory=dict)
+    latest: Revision | None = None
+    last_number: int = -1
+    rewinds: int = 0
+    requests: dict[str, Request] = field(default_factory=dict)  # by id, until saved
+    rollouts: dict[str, set[Request]] = field(default_factory=dict)
+    followers: set[Request] = field(default_factory=set)  # those with follow_latest
+    lanes: dict[LaneKey, Lane] = field(default_factory=dict)
+    charged_tokens: float = 0.0
+    running: int = 0
+    normal_streak: int = 0  # sequences sent since its last background one
+
+    def update(self, view: JobView) -> None:
+        self.revisions = {
+            r.number: Revision(r.number, r.name, r.weights.digest, r.weights.path)
+            for r in view.revisions
+        }
+        self.latest = self.revisions[view.revisions[-1].number]
+        self.last_number = view.last_number
+        self.rewinds = view.rewinds
+
+    def has_lost(self, number: int) -> bool:
+        """Whether this revision is gone, as opposed to newer than our view."""
+        return number <= self.last_number and number not in self.revisions
+
+    def add(self, request: Request) -> None:
+        self.requests[request.request_id] = request
+        if request.rollout_id:
+            self.rollouts.setdefault(request.rollout_id, set()).add(request)
+        if request.follow_latest:
+            self.followers.add(request)
+
+    def remove(self, request: Request) -> None:
+        if self.requests.get(request.request_id) is request:
+            del self.requests[request.request_id]
+        self.followers.discard(request)
+        if members := self.rollouts.get(request.rollout_id):
+            members.discard(request)
+            if not members:
+                del self.rollouts[request.rollout_id]
+
+
+def ended_job_error(job: EndedJob | None) -> RollpoolError:
+    """Why a job's requests fail; `job` is None once the pool-manager has forgotten it."""
+    if job is None:
+        return not_found("JOB_NOT_FOUND", "the request's job was deleted or has expired")
+    if job.expired:
+        return not_found(
+            "JOB_EXPIRED",
+            f"job {job.job_id!r} expired because nothing renewed its lease; create it again",
+        )
+    return not_found("JOB_DELETED", f"job {job.job_id!r} was deleted")

@@ -1,0 +1,157 @@
+"""The pending requests, from their stream entries to their one outcome each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rollpool.common.continuation import why_not_continuable
+from rollpool.common.errors import RollpoolError, invalid
+from rollpool.common.packed import TOKEN_BYTES
+from rollpool.dispatcher.admission import Admission
+from rollpool.dispatcher.checks import check_context
+from rollpool.dispatcher.core.deadlines import Deadlines
+from rollpool.dispatcher.core.fleet import Fleet
+from rollpool.dispatcher.core.jobs import Job
+from rollpool.dispatcher.core.outbox import Outbox, Outcome
+from rollpool.dispatcher.core.queue import LATEST, LaneKey, Queue
+from rollpool.dispatcher.core.request import Request
+from rollpool.dispatcher.routing import Stage
+from rollpool.internal.v1.control_pb2 import PoolView
+from rollpool.internal.v1.stream_pb2 import Entry
+from rollpool.v1.sampling_pb2 import PRIORITY_BACKGROUND, SampleRequest
+
+# A request runs alone once this many engines have died under it. One death proves nothing.
+STRIKES_TO_ISOLATE = 2
+# The limit that length prediction assumes while no engine has said what its context is.
+UNKNOWN_CONTEXT_TOKENS = 32_768
+
+
+class StreamEntry(NamedTuple):
+    entry_id: str
+    entry: Entry
+    revision: str
+    revision_number: int
+    cancelled: bool  # a cancel overtook the submit
+
+
+class Ledger:
+    def __init__(self, fleet: Fleet, admission: Admission, outbox: Outbox) -> None:
+        self._fleet, self._admission, self._outbox = fleet, admission, outbox
+        self._order = 0
+        self._awaited_by: dict[Request, list[str]] = {}
+        self._awaiting: dict[str, int] = {}  # for each cancellation, its requests not yet saved
+        self.view = PoolView()
+        self.jobs: dict[str, Job] = {}
+        self.requests: dict[str, Request] = {}  # by entry id, oldest first, until saved
+        self.deadlines = Deadlines()
+        self.queue = Queue(self.lane_key)
+
+    def job(self, uid: str) -> Job:
+        if uid not in self.jobs:
+            self.jobs[uid] = Job(uid)
+        return self.jobs[uid]
+
+    def open(self, now_s: float, item: StreamEntry) -> Request:
+        entry = item.entry
+        prompt, rest = entry.prompt, entry.request
+        message = SampleRequest.FromString(rest)
+        params, job = message.params, self.job(entry.job_uid)
+        n = message.n or 1
+        max_tokens = params.max_tokens if params.HasField("max_tokens") else None
+        room = (self.view.max_context or UNKNOWN_CONTEXT_TOKENS) - len(prompt) // TOKEN_BYTES
+        partition, session, endpoint = message.partition, message.session_id, entry.endpoint
+        self._order += 1
+        request = Request(
+            entry_id=item.entry_id,
+            order=self._order,
+            job=job,
+            request_id=message.request_id,
+            prompt=prompt,
+            rest=rest,
+            revision=item.revision,
+            revision_number=item.revision_number,
+            seed=params.seed,
+            n=n,
+            max_tokens=max_tokens,
+            accepted_s=entry.accept_unix_ms / 1000,
+            deadline_s=entry.deadline_unix_ms / 1000,
+            background=message.priority == PRIORITY_BACKGROUND,
+            follow_latest=message.follow_latest,
+            continuable=not why_not_continuable(params),
+            scores_prompt=params.prompt_logprobs,
+            streamed=endpoint == "stream",
+            session=session and job.uid + session,
+            partition=partition,
+            rollout_id=message.rollout_id,
+            last_number=item.revision_number,
+            ticket=self._admission.open(
+                now_s,
+                job_uid=job.uid,
+                partition=partition if partition in self._fleet.partitions else "",
+                request=message,
+                prompt=prompt,
+                n=n,
+                limit=max(room, 1) if max_tokens is None else max_tokens,
+                endpoint=endpoint,
+            ),
+        )
+        self.requests[item.entry_id] = request
+        job.add(request)
+        self.deadlines.add(request)
+        return request
+
+    def lane_key(self, request: Request) -> LaneKey:
+        fleet = self._fleet
+        sizes = request.prompt_tokens, request.max_tokens, self.view.max_context
+        return LaneKey(
+            LATEST if request.follow_latest else request.revision_number,
+            request.background,
+            request.strikes >= STRIKES_TO_ISOLATE,
+            request.partition if request.partition in fleet.partitions else "",
+            fleet.router.fitting("prefill", *sizes),
+            fleet.router.fitting("decode", *sizes) if "prefill" in fleet.modes else (),
+        )
+
+    def check_fit(self, request: Request, key: LaneKey) -> None:
+        """Raises if no replica could ever take the request."""
+        sizes = request.prompt_tokens, request.max_tokens, self.view.max_context
+        check_context(*sizes)
+        modes = self._fleet.modes
+        if key.prefill and (key.decode or "prefill" not in modes or "plain" in modes):
+            return
+        stage: Stage = "decode" if key.prefill else "prefill"
+        raise invalid(self._fleet.router.why_no_fit(stage, *sizes), "NO_BUCKET_FITS")
+
+    def end(self, now_s: float, request: Request, error: RollpoolError | None = None) -> None:
+        """Decides the outcome of a request that has no attempt at work."""
+        request.ended = True
+        self.queue.remove(request)
+        self.deadlines.remove(request)
+        self._admission.close(now_s, request.ticket)
+        result = request.result(self.view.logprobs_mode, error)
+        self._outbox.outcomes.append(Outcome(request, result))
+
+    def saved(self, request: Request) -> None:
+        """Lets go of a request, and lets the agents drop its output."""
+        del self.requests[request.entry_id]
+        request.job.remove(request)
+        for sequence in request.sequences or ():
+            if sequence.kept:
+                self._outbox.forget(sequence.kept.replica.agent, sequence.kept.id)
+                sequence.kept = None
+        # They point back at the request, so they would wait for the cycle collector.
+        request.sequences = request.unsent = None
+        for entry_id in self._awaited_by.pop(request, ()):
+            self._awaiting[entry_id] -= 1
+            if not self._awaiting[entry_id]:
+                del self._awaiting[entry_id]
+                self._outbox.spent_entries.append(entry_id)
+
+    def spend_when_saved(self, entry_id: str, requests: Iterable[Request]) -> None:
+        """Keeps a cancellation in the stream until these requests have their results."""
+        for request in requests:
+            self._awaited_by.setdefault(request, []).append(entry_id)
+            self._awaiting[entry_id] = self._awaiting.get(entry_id, 0) + 1
+        if entry_id not in self._awaiting:
+            self._outbox.spent_entries.append(entry_id)

@@ -1,0 +1,218 @@
+"""Sends waiting sequences to replicas that have room for them, in turn."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import cast
+
+from rollpool.dispatcher.core.attempt import Attempt
+from rollpool.dispatcher.core.fleet import Fleet
+from rollpool.dispatcher.core.jobs import Revision
+from rollpool.dispatcher.core.outbox import Outbox
+from rollpool.dispatcher.core.queue import Lane, Queue, next_lane
+from rollpool.dispatcher.core.replica import Replica
+from rollpool.dispatcher.core.request import Sequence
+from rollpool.dispatcher.routing import Choice, Demand, Target
+
+# Room is reserved for this many tokens beyond those reported: two reports' worth.
+KV_HEADROOM_TOKENS = 64
+# Once others have gone ahead of a lane for this long, a replica is left to empty for it.
+PASSED_OVER_LIMIT_S = 1.0
+# A prompt token costs an engine about this share of an output token.
+PROMPT_TOKEN_CHARGE = 1 / 64
+
+
+class Sender:
+    def __init__(self, fleet: Fleet, queue: Queue, outbox: Outbox, rng: random.Random) -> None:
+        self._fleet, self._queue, self._outbox = fleet, queue, outbox
+        self._next_id = rng.getrandbits(62)
+        self._holds: dict[Lane, list[Replica]] = {}
+        self.lora = False
+
+    def fill(self, now_s: float) -> None:
+        """Sends until every lane is empty or held back. Costs the lanes, not what is in them."""
+        for lane in [lane for lane in self._holds if not lane.requests]:
+            self._end_hold(lane)
+        lanes = list(self._queue.lanes())
+        held_back: list[Lane] = []
+        while lanes:
+            lane = next_lane(lanes)
+            if reason := self._send_first(now_s, lane):
+                lane.wait_reason = reason
+                held_back.append(lane)
+                lanes.remove(lane)
+                self._hold_if_starving(now_s, lane)
+                continue
+            lane.moved_s, lane.passed_over_s = now_s, None
+            if lane in self._holds:
+                self._end_hold(lane)
+            if not lane.requests:
+                lanes.remove(lane)
+            while held_back:
+                passed = held_back.pop()
+                passed.passed_over_s = passed.passed_over_s or now_s
+
+    def _send_first(self, now_s: float, lane: Lane) -> str:
+        """Sends the lane's next sequence, or says what it waits for."""
+        revision = lane.revision
+        if revision is None:
+            return "pool_manager"
+        sequence = lane.first.unfold()[1][0]
+        demand = _demand(sequence, revision)
+        usable = self._usable(now_s, lane, revision.digest)
+        legs = self._choose(lane, sequence, demand, usable)
+        if isinstance(legs, str):
+            return self._why_unusable(now_s, lane, revision) if legs == "no_replica" else legs
+        self._queue.take(sequence)
+        self._send(lane, sequence, revision, demand, legs)
+        return ""
+
+    def _usable(self, now_s: float, lane: Lane, digest: str) -> Callable[[Replica], bool]:
+        partition, isolated, lora = lane.key.partition, lane.key.isolated, self.lora
+        always_wanted = lora and not digest
+
+        def usable(replica: Replica) -> bool:
+            return (
+                digest in replica.digests
+                and replica.ready
+                and (always_wanted or digest in replica.wanted)
+                and replica.rests_until_s <= now_s
+                and not replica.isolating
+                and (replica.held_for is None or replica.held_for is lane)
+                and (not partition or replica.partition == partition)
+                and (not isolated or replica.idle)
+                and (not lora or _has_adapter_slot(replica, digest))
+            )
+
+        return usable
+
+    def _choose(
+        self, lane: Lane, sequence: Sequence, demand: Demand, usable: Callable[[Replica], bool]
+    ) -> list[Choice] | str:
+        """A replica, or a prefill and a decode replica; or the check that holds the sequence."""
+        if sequence.failed_on:
+            avoided = sequence.failed_on
+            if any(r.id != avoided and usable(r) for r in self._fleet.stages(lane)[-1]):
+                allowed = usable
+                usable = lambda replica: replica.id != avoided and allowed(replica)  # noqa: E731
+        choose, key = self._fleet.router.choose, lane.key
+        check = cast("Callable[[Target], bool]", usable)
+        first = choose(key.prefill, demand, check)
+        if isinstance(first, str):
+            return first
+        # Prompt logprobs come only from the replica that prefills, so such a request stays there.
+        if first.target.mode == "plain" or sequence.request.scores_prompt:
+            return [first]
+        second = choose(key.decode, demand, check)
+        if not isinstance(second, str):
+            return [first, second]
+        plain = choose(key.prefill, demand, lambda r: r.mode == "plain" and check(r))
+        return second if isinstance(plain, str) else [plain]
+
+    def _send(
+        self, lane: Lane, sequence: Sequence, revision: Revision, demand: Demand, legs: list[Choice]
+    ) -> None:
+        request, job = sequence.request, lane.job
+        attempt = None
+        for choice in reversed(legs):
+            replica = cast("Replica", choice.target)
+            self._fleet.router.commit(choice, demand)
+            self._next_id += 1
+            attempt = Attempt(
+                id=self._next_id,
+                sequence=sequence,
+                replica=replica,
+                load_id=replica.load_id,
+                revision=revision,
+                start=sequence.made,
+                kv_tokens=demand.kv_need,
+                prefill_tokens=choice.uncached_tokens if choice is legs[0] else 0,
+                decode_leg=attempt,
+                alone=lane.key.isolated,
+            )
+            attempt.reserve()
+        assert attempt
+        sequence.attempt = attempt
+        request.running += 1
+        request.last_number = revision.number
+        job.running += 1
+        job.charged_tokens += legs[0].uncached_tokens * PROMPT_TOKEN_CHARGE
+        job.normal_streak = 0 if request.background else job.normal_streak + 1
+        self._outbox.start(attempt)
+
+    def _why_unusable(self, now_s: float, lane: Lane, revision: Revision) -> str:
+        """The wait reason of the first stage in which no replica may be given the lane's work."""
+        usable = self._usable(now_s, lane, revision.digest)
+        for stage in self._fleet.stages(lane):
+            if any(usable(replica) for replica in stage):
+                continue
+            serving = [replica for replica in stage if replica.serving]
+            holding = [
+                replica
+                for replica in serving
+                if revision.digest in replica.digests
+                and (self.lora or revision.digest in replica.wanted)
+            ]
+            if not holding:
+                return "weights" if serving else "no_replica"
+            if lane.key.isolated:
+                return "isolation"
+            if all(replica.rests_until_s > now_s for replica in holding):
+                return "backoff"
+            if not any(_has_adapter_slot(replica, revision.digest) for replica in holding):
+                return "adapter_slot"
+            return "capacity"
+        return "no_replica"
+
+    def _hold_if_starving(self, now_s: float, lane: Lane) -> None:
+        if lane.passed_over_s is None or now_s - lane.passed_over_s < PASSED_OVER_LIMIT_S:
+            return
+        self._end_hold(lane)
+        revision, request = lane.revision, lane.first
+        if revision is None:
+            return
+        length = request.prompt_tokens + (request.max_tokens or 0)
+        chosen = []
+        for stage in self._fleet.stages(lane):
+            fitting = [
+                replica
+                for replica in stage
+                if replica.ready
+                and replica.held_for is None
+                and revision.digest in replica.digests
+                and (self.lora or revision.digest in replica.wanted)
+                and length <= (replica.max_context or length)
+            ]
+            if not fitting:
+                return  # emptying a replica would not help
+            chosen.append(min(fitting, key=lambda replica: replica.kv_reserved))
+        self._holds[lane] = chosen
+        for replica in chosen:
+            replica.held_for = lane
+
+    def _end_hold(self, lane: Lane) -> None:
+        for replica in self._holds.pop(lane, ()):
+            replica.held_for = None
+
+
+def _demand(sequence: Sequence, revision: Revision) -> Demand:
+    request = sequence.request
+    input_tokens = request.prompt_tokens + sequence.made
+    left = None if request.max_tokens is None else request.max_tokens - sequence.made
+    return Demand(
+        prompt=request.prompt,
+        input_tokens=input_tokens,
+        max_new_tokens=left,
+        kv_need=input_tokens
+        + (KV_HEADROOM_TOKENS if left is None else min(left, KV_HEADROOM_TOKENS)),
+        digest=revision.digest,
+        session=request.session,
+    )
+
+
+def _has_adapter_slot(replica: Replica, digest: str) -> bool:
+    running = replica.running_digests
+    if not digest or not replica.max_loras or digest in running:
+        return True
+    return len(running) - ("" in running) < replica.max_loras

@@ -1,0 +1,133 @@
+"""Which weights each replica should hold, given the work that waits.
+
+A LoRA replica loads adapters beside its work. A full replica is given no more work once other
+weights are wanted of it, and its agent is told only when that work has drained.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+from rollpool.dispatcher.core.fleet import Fleet
+from rollpool.dispatcher.core.jobs import Job, Revision
+from rollpool.dispatcher.core.outbox import Outbox
+from rollpool.dispatcher.core.queue import Lane
+from rollpool.dispatcher.core.replica import Replica
+
+# Work that has waited this long for its revision takes a replica away from another.
+PATIENCE_S = 1.0
+# A replica keeps new weights for this many times what the switch cost, so that two busy revisions
+# on one replica spend most of their time sampling.
+DWELL_PER_SWITCH = 4
+# The most adapters registered with one engine. It keeps fewer in memory, and reads the rest again.
+MAX_ADAPTERS = 64
+
+
+def plan_adapters(fleet: Fleet, jobs: Iterable[Job], lanes: list[Lane], outbox: Outbox) -> None:
+    """Wants the adapters that work waits for, then each job's newest, then those already there."""
+    jobs = list(jobs)
+    waited_for = [lane.revision for lane in sorted(lanes, key=lambda lane: lane.moved_s)]
+    first = {r.digest: r.path for r in (*waited_for, *(job.latest for job in jobs)) if r}
+    listed = {r.digest: r.path for job in jobs for r in job.revisions.values()}
+    for replica in fleet.replicas:
+        kept = {d: listed[d] for d in (*replica.wanted, *sorted(replica.digests)) if d in listed}
+        loadable = (
+            (digest, path)
+            for digest, path in (first | kept).items()
+            if digest and digest not in replica.load_errors
+        )
+        replica.wanted = dict(islice(loadable, MAX_ADAPTERS))
+        _tell(replica, outbox)
+
+
+def plan_switches(now_s: float, fleet: Fleet, job: Job, lanes: list[Lane], outbox: Outbox) -> None:
+    """Moves a full pool's replicas between revisions: free ones at once, busy ones if they must."""
+    if job.latest is None:
+        return
+    waiting = [(lane, lane.revision) for lane in sorted(lanes, key=lambda lane: lane.moved_s)]
+    demanded = {revision.digest for _, revision in waiting if revision}
+    listed = {revision.digest: revision for revision in job.revisions.values()}
+    serving = [replica for replica in fleet.replicas if replica.serving]
+    for replica in serving:
+        _settle(now_s, replica, listed, job.latest)
+    for lane, revision in waiting:
+        for stage in fleet.stages(lane) if revision else ():
+            assert revision
+            _recruit(now_s, lane, revision, [r for r in stage if r.serving], demanded)
+    for replica in serving:
+        # Ahead of need, once for each publish: a lull in work on an older revision is no reason.
+        spare = replica.idle and _digest(replica) not in demanded
+        if spare and replica.seen_latest != job.latest.number:
+            _switch(now_s, replica, job.latest)
+        if _digest(replica) == job.latest.digest:
+            replica.seen_latest = job.latest.number
+        if replica.idle:
+            _tell(replica, outbox)
+
+
+def _digest(replica: Replica) -> str:
+    return next(iter(replica.wanted))
+
+
+def _settle(now_s: float, replica: Replica, listed: dict[str, Revision], latest: Revision) -> None:
+    """Gives the replica a wanted revision that exists and loads, and notes a finished switch."""
+    if not replica.wanted:
+        held = next((listed[d] for d in replica.digests if d in listed), latest)
+        replica.wanted = {held.digest: held.path}
+    if _digest(replica) not in listed:
+        _switch(now_s, replica, latest)
+    if _digest(replica) in replica.load_errors:
+        replica.wanted, replica.seen_latest = {"": ""}, latest.number
+    if replica.switch_began_s is not None and replica.ready and _digest(replica) in replica.digests:
+        cost_s = now_s - replica.switch_began_s
+        replica.settled_until_s = now_s + DWELL_PER_SWITCH * cost_s
+        replica.switch_began_s = None
+
+
+def _recruit(
+    now_s: float, lane: Lane, revision: Revision, stage: list[Replica], demanded: set[str]
+) -> None:
+    """Wants the lane's revision of more of the replicas in one of its stages."""
+    stage = [replica for replica in stage if revision.digest not in replica.load_errors]
+    ours = [replica for replica in stage if _digest(replica) == revision.digest]
+    others = [replica for replica in stage if _digest(replica) != revision.digest]
+    coming = sum(replica.switch_began_s is not None for replica in ours)
+    if any(replica.idle and replica.switch_began_s is None for replica in ours):
+        return  # what holds the lane back is not this stage
+    for replica in others:
+        if coming < lane.unsent and replica.idle and _digest(replica) not in demanded:
+            _switch(now_s, replica, revision)
+            coming += 1
+    if coming or now_s - min(lane.moved_s, lane.first.accepted_s) < PATIENCE_S:
+        return
+    # Take from a revision that has more replicas to spare than ours, or any if ours has none.
+    shares = Counter(_digest(replica) for replica in others)
+    takeable = [
+        replica
+        for replica in others
+        if replica.switch_began_s is None
+        and now_s >= replica.settled_until_s
+        and (not ours or shares[_digest(replica)] > _fair_share(replica, len(ours), demanded))
+    ]
+    if takeable and (ours or now_s - lane.moved_s >= PATIENCE_S):
+        least_missed = min(takeable, key=lambda r: (-shares[_digest(r)], r.in_flight))
+        _switch(now_s, least_missed, revision)
+
+
+def _fair_share(replica: Replica, ours: int, demanded: set[str]) -> int:
+    """How many replicas the revision on this one may keep against a backlog that has `ours`."""
+    return ours + 1 if _digest(replica) in demanded else 1
+
+
+def _switch(now_s: float, replica: Replica, revision: Revision) -> None:
+    if _digest(replica) != revision.digest and revision.digest not in replica.load_errors:
+        replica.wanted = {revision.digest: revision.path}
+        replica.switch_began_s = now_s
+
+
+def _tell(replica: Replica, outbox: Outbox) -> None:
+    if replica.serving and replica.told != replica.wanted:
+        replica.told = dict(replica.wanted)
+        outbox.want(replica.agent, replica.id, replica.wanted)

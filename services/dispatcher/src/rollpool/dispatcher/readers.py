@@ -1,0 +1,106 @@
+"""Competes with the other dispatchers to read each pool, so that every pool has one reader."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from typing import Any
+
+from redis.asyncio import Redis
+
+from rollpool.common.redis_client import REDIS_DOWN
+from rollpool.dispatcher.cluster import Cluster
+from rollpool.dispatcher.reader import Reader, Retired
+from rollpool.dispatcher.results import Results
+from rollpool.dispatcher.store.keys import POOLS_KEY
+from rollpool.dispatcher.store.stream import LeaseLost, PoolStream
+from rollpool.internal.v1.control_pb2 import PoolActivity
+
+log = logging.getLogger(__name__)
+
+_TRY_S = 0.2
+# A free pool is left this long to the dispatcher that it hashes to, which spreads the pools.
+_PATIENCE_MS = 500
+_SWEEP_S = 10.0
+_HAND_OVER_S = 1.0
+
+
+class Readers:
+    def __init__(
+        self, redis: Redis, cluster: Cluster, results: Results, holder: str, address: str
+    ) -> None:
+        self._redis, self._cluster, self._results = redis, cluster, results
+        self._holder, self._address = holder, address
+        self._competing: set[str] = set()
+        self.reading: dict[str, Reader] = {}
+
+    def activity(self) -> list[PoolActivity]:
+        pools = [reader.activity() for reader in self.reading.values()]
+        for pool in pools:
+            pool.backlog.reader = self._address
+        return pools
+
+    async def run(self) -> None:
+        changed = asyncio.Event()
+        self._cluster.listeners.append(changed.set)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                changed.clear()
+                for pool_id in await self._pools() - self._competing:
+                    self._competing.add(pool_id)
+                    tasks.create_task(self._compete(pool_id))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_SWEEP_S):
+                        await changed.wait()
+
+    async def _pools(self) -> set[str]:
+        """Those in the view, and those that have ended and may still have requests to fail."""
+        leased: Any = ()
+        with contextlib.suppress(*REDIS_DOWN):
+            leased = await self._redis.smembers(POOLS_KEY) if self._cluster.view.version else ()
+        return {*self._cluster.pools, *(pool_id.decode() for pool_id in leased)}
+
+    async def _compete(self, pool_id: str) -> None:
+        stream = PoolStream(self._redis, pool_id, self._holder)
+        highest_epoch, first, going_on = 0, True, True
+        while going_on:
+            try:
+                patience_ms = 0 if self._is_preferred(pool_id) else _PATIENCE_MS
+                taken = await stream.take_lease(self._address, patience_ms, highest_epoch, first)
+                first = False
+                if taken:
+                    highest_epoch = stream.epoch
+                    await self._read(stream)
+                going_on = pool_id in self._cluster.pools
+            except* Retired:
+                going_on = pool_id in self._cluster.pools
+            except* LeaseLost as lost:
+                epochs = [e.epoch for e in lost.exceptions if isinstance(e, LeaseLost)]
+                highest_epoch = max(highest_epoch, *epochs)
+                log.warning("lost the lease of pool %s", pool_id)
+            except* REDIS_DOWN:
+                pass  # `_read` has said so, and the next try waits for Redis
+            await asyncio.sleep(_TRY_S)
+        self._competing.remove(pool_id)
+
+    async def _read(self, stream: PoolStream) -> None:
+        log.info("reading pool %s with epoch %d", stream.pool_id, stream.epoch)
+        reader = self.reading[stream.pool_id] = Reader(stream, self._cluster, self._results)
+        try:
+            await reader.run()
+        except asyncio.CancelledError:
+            with contextlib.suppress(LeaseLost, *REDIS_DOWN):
+                await asyncio.wait_for(stream.give_up(), _HAND_OVER_S)
+            raise
+        except ExceptionGroup as group:
+            log.info("stopped reading pool %s: %r", stream.pool_id, group.exceptions[0])
+            raise
+        finally:
+            del self.reading[stream.pool_id]
+
+    def _is_preferred(self, pool_id: str) -> bool:
+        addresses = {self._address, *self._cluster.view.dispatchers}
+        first = min(addresses, key=lambda a: hashlib.sha256(f"{pool_id} {a}".encode()).digest())
+        return first == self._address

@@ -1,0 +1,156 @@
+"""Gives results to the callers that wait for them, whichever dispatcher saved them.
+
+A watch is registered before Redis is asked, and everything is asked for again whenever a notice
+may have been missed, so no result goes unseen.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from redis.asyncio import Redis
+
+from rollpool.common import errors
+from rollpool.common.limits import MIB
+from rollpool.common.redis_client import REDIS_DOWN
+from rollpool.dispatcher.batching import Batcher
+from rollpool.dispatcher.store.keys import SAVED_CHANNEL, JobRef, Notice
+from rollpool.dispatcher.store.requests import EXPIRED, PENDING, RequestStore
+from rollpool.v1.sampling_pb2 import Result
+
+_RETRY_S = 0.1
+_PING_S = 5.0  # a subscriber only listens, so it would not notice a dead connection
+_MESSAGE_BYTES = 8 * MIB  # results are sent together up to this size
+
+_decode_notice = msgspec.msgpack.Decoder(Notice).decode
+
+
+def missing_error(request_id: str, state: int) -> errors.RollpoolError:
+    if state == EXPIRED:
+        message = f"the result of request {request_id!r} was released or has expired"
+        return errors.not_found("RESULT_EXPIRED", message)
+    message = f"there is no request {request_id!r}: it was never accepted, or Redis has lost it"
+    return errors.not_found("REQUEST_NOT_FOUND", message)
+
+
+class Watch:
+    """Some requests of one job, whose serialized results `take` gives once each."""
+
+    def __init__(self, results: Results, job: JobRef, request_ids: Iterable[str]) -> None:
+        self._results = results
+        self.job = job
+        self.waiting = dict.fromkeys(request_ids)
+        self.ready: list[bytes] = []
+        self.to_fetch = list(self.waiting)
+        self.changed = asyncio.Event()
+
+    @property
+    def done(self) -> bool:
+        return not self.waiting and not self.ready
+
+    def deliver(self, request_id: str, result: bytes) -> None:
+        if self.waiting.pop(request_id, True) is None:
+            self.ready.append(result)
+            self.changed.set()
+
+    def ask_again(self, request_ids: Iterable[str]) -> None:
+        self.to_fetch += request_ids
+        self.changed.set()
+
+    async def take(self) -> list[bytes]:
+        """Waits until there is at least one."""
+        while not self.ready:
+            self.changed.clear()
+            if self.to_fetch:
+                await self._fetch()
+            else:
+                await self.changed.wait()
+        count = size = 0
+        while count < len(self.ready) and size < _MESSAGE_BYTES:
+            size += len(self.ready[count])
+            count += 1
+        taken, self.ready = self.ready[:count], self.ready[count:]
+        return taken
+
+    async def _fetch(self) -> None:
+        request_ids = [i for i in dict.fromkeys(self.to_fetch) if i in self.waiting]
+        self.to_fetch = []
+        try:
+            answers = await self._results.fetch(self.job, request_ids)
+        except REDIS_DOWN:
+            self.to_fetch += request_ids
+            return await asyncio.sleep(_RETRY_S)
+        for request_id, answer in zip(request_ids, answers, strict=True):
+            if isinstance(answer, bytes):
+                self.deliver(request_id, answer)
+            elif answer != PENDING:
+                error = errors.to_proto(missing_error(request_id, answer))
+                self.deliver(
+                    request_id, Result(request_id=request_id, error=error).SerializeToString()
+                )
+        return None
+
+
+class Results:
+    def __init__(self, redis: Redis, store: RequestStore, holder: str) -> None:
+        self._redis, self._holder = redis, holder
+        self._watches: set[Watch] = set()
+        self._by_request: dict[tuple[str, str], list[Watch]] = defaultdict(list)
+        self.fetch = Batcher(store.fetch)
+
+    @contextlib.contextmanager
+    def watch(self, job: JobRef, request_ids: Iterable[str]) -> Iterator[Watch]:
+        watch = Watch(self, job, request_ids)
+        keys = [(job.uid, request_id) for request_id in watch.waiting]
+        self._watches.add(watch)
+        for key in keys:
+            self._by_request[key].append(watch)
+        try:
+            yield watch
+        finally:
+            self._watches.remove(watch)
+            for key in keys:
+                watches = self._by_request[key]
+                watches.remove(watch)
+                if not watches:
+                    del self._by_request[key]
+
+    def on_saved(self, job_uid: str, request_id: str, result: bytes | None) -> None:
+        """Without the result itself, its watchers fetch it."""
+        for watch in self._by_request.get((job_uid, request_id), ()):
+            if result is None:
+                watch.ask_again([request_id])
+            else:
+                watch.deliver(request_id, result)
+
+    async def listen(self) -> None:
+        while True:
+            with contextlib.suppress(*REDIS_DOWN):
+                async with self._redis.pubsub() as subscriber:
+                    await subscriber.subscribe(SAVED_CHANNEL)
+                    while True:
+                        message = await subscriber.get_message(timeout=_PING_S)
+                        if message is None:
+                            await subscriber.ping()
+                        elif message["type"] == "subscribe":
+                            self._ask_all_again(None)
+                        elif message["type"] == "message":
+                            self._on_notice(_decode_notice(message["data"]))
+            await asyncio.sleep(_RETRY_S)
+
+    def _on_notice(self, notice: Notice) -> None:
+        if notice.requests is None:
+            self._ask_all_again(notice.pool_id)
+        elif notice.origin != self._holder:
+            for job_uid, request_id in notice.requests:
+                self.on_saved(job_uid, request_id, None)
+
+    def _ask_all_again(self, pool_id: str | None) -> None:
+        for watch in self._watches:
+            if pool_id in (None, watch.job.pool_id):
+                watch.to_fetch = []
+                watch.ask_again(watch.waiting)

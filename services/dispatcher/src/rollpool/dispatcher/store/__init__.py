@@ -1,0 +1,1 @@
+"""The dispatcher's data in Redis. Every change is one atomic script."""

@@ -1,0 +1,136 @@
+"""What a pool's reader does in Redis. Every write is refused once the lease has a newer epoch."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from redis.asyncio import Redis
+
+from rollpool.common.catalog import catalog_key, pool_prefix
+from rollpool.dispatcher.core.ledger import StreamEntry
+from rollpool.dispatcher.core.outbox import Outcome
+from rollpool.dispatcher.core.request import Request
+from rollpool.dispatcher.store.keys import POOLS_KEY, SAVED_CHANNEL, Notice, script, tokens_channel
+from rollpool.dispatcher.store.requests import pack_texts
+from rollpool.internal.v1.stream_pb2 import Cancellation, Entry
+from rollpool.v1.sampling_pb2 import Chunk
+
+# Another dispatcher may take a pool when its reader has been silent for this long.
+LEASE_MS = 3000
+READ_COUNT = 512
+_BLOCK_MS = 10_000
+
+
+class LeaseLost(Exception):
+    """Another reader has the pool, or an agent has heard from one with this epoch."""
+
+    def __init__(self, epoch: int = 0) -> None:
+        super().__init__("the lease has a newer epoch")
+        self.epoch = epoch
+
+
+class PoolStream:
+    def __init__(self, redis: Redis, pool_id: str, holder: str) -> None:
+        self._redis, self._holder = redis, holder
+        self._prefix = pool_prefix(pool_id)
+        names = "lease", "stream", "strikes", "budget", "admitted"
+        self._keys = [self._prefix + name for name in names]
+        self._lease, self._renew, self._save, self._retire = (
+            redis.register_script(script(name)) for name in ("lease", "renew", "save", "retire")
+        )
+        self.pool_id = pool_id
+        self.epoch = 0
+
+    async def take_lease(self, address: str, patience_ms: int, above: int, first: bool) -> bool:
+        """Takes it once it has been free for `patience_ms`, with an epoch over `above`."""
+        await self._redis.sadd(POOLS_KEY, self.pool_id)
+        args: list[str | int] = [self._holder, address, LEASE_MS, patience_ms, above, int(first)]
+        self.epoch = await self._lease(self._keys[:1], args)
+        if self.epoch:
+            await self._redis.publish(SAVED_CHANNEL, self._notice(None, origin=""))
+        return bool(self.epoch)
+
+    async def renew(
+        self,
+        cursor: str,
+        strikes: Mapping[str, int],
+        spent: Sequence[str],
+        budget: Mapping[str, str],
+        lease_ms: int = LEASE_MS,
+    ) -> dict[str, int]:
+        """Returns admission's counters."""
+        notes = msgspec.json.encode({"strikes": strikes, "spent": spent, "budget": budget})
+        flat = await self._renew(self._keys, [self.epoch, lease_ms, cursor, notes])
+        if flat is None:
+            raise LeaseLost
+        return {
+            name.decode(): int(count) for name, count in zip(flat[::2], flat[1::2], strict=True)
+        }
+
+    async def give_up(self) -> None:
+        await self.renew("0-0", {}, [], {}, lease_ms=0)
+
+    async def retire(self) -> bool:
+        retired = bool(await self._retire(self._keys, [self.epoch]))
+        if retired:
+            await self._redis.srem(POOLS_KEY, self.pool_id)
+        return retired
+
+    async def strikes(self) -> dict[str, int]:
+        counts: Any = await self._redis.hgetall(self._prefix + "strikes")
+        return {entry_id.decode(): int(count) for entry_id, count in counts.items()}
+
+    async def has_catalog(self, job_uid: str) -> bool:
+        return bool(await self._redis.exists(catalog_key(self.pool_id, job_uid)))
+
+    async def read(
+        self, cursor: str, *, wait: bool
+    ) -> list[tuple[str, StreamEntry | Cancellation]]:
+        """The next entries after the cursor. It removes nothing."""
+        block = _BLOCK_MS if wait else None
+        reply: Any = await self._redis.xread({self._keys[1]: cursor}, READ_COUNT, block)
+        entries: list[tuple[str, StreamEntry | Cancellation]] = []
+        for raw_id, fields in reply[0][1] if reply else ():
+            entry_id = raw_id.decode()
+            if b"x" in fields:
+                entries.append((entry_id, Cancellation.FromString(fields[b"x"])))
+                continue
+            entry, revision = Entry.FromString(fields[b"e"]), fields[b"r"].decode()
+            cancelled = fields[b"c"] == b"1"
+            item = StreamEntry(entry_id, entry, revision, int(fields[b"v"]), cancelled)
+            entries.append((entry_id, item))
+        return entries
+
+    async def save(self, outcomes: Sequence[Outcome], ttl_s: float) -> set[int]:
+        """Returns the positions of those that were not their request's first."""
+        notice = self._notice([(r.job.uid, r.request_id) for r, _ in outcomes], self._holder)
+        args: list[str | bytes | int] = [
+            self._prefix, self.epoch, int(ttl_s * 1000), SAVED_CHANNEL, notice
+        ]  # fmt: skip
+        for request, result in outcomes:
+            struck = bool(request.strikes or request.struck_under)
+            texts = (
+                request.entry_id,
+                request.job.uid,
+                str(request.revision_number),
+                request.request_id,
+            )
+            header = struct.pack("<IB", len(request.prompt), struck)
+            args += header + pack_texts(*map(str.encode, texts)), result
+        late = await self._save(self._keys[:2], args)
+        if late is None:
+            raise LeaseLost
+        return set(late)
+
+    async def publish(self, chunks: Sequence[tuple[Request, Chunk]]) -> None:
+        pipeline = self._redis.pipeline(transaction=False)
+        for request, chunk in chunks:
+            channel = tokens_channel(request.job.uid, request.request_id)
+            pipeline.publish(channel, chunk.SerializeToString())
+        await pipeline.execute()
+
+    def _notice(self, requests: list[tuple[str, str]] | None, origin: str) -> bytes:
+        return msgspec.msgpack.encode(Notice(origin, self.pool_id, requests))
