@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -23,6 +25,7 @@ _POLL_S = 0.01
 # Below the ports that the system hands out, so none is taken while its server restarts.
 _PORTS = range(12_000, 32_000)
 _PORT_TRIES = 20
+_MAX_LOG_BYTES = 32 * 2**20
 _ANNOUNCEMENT = re.compile(r"^(?:pool-manager|dispatcher|agent) listening on (\S+)\n", re.MULTILINE)
 
 
@@ -36,12 +39,18 @@ def free_port() -> int:
 
 class Child:
     def __init__(
-        self, name: str, command: list[str], log: Path, env: Mapping[str, str] | None = None
+        self,
+        name: str,
+        command: list[str],
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        pass_fds: tuple[int, ...] = (),
     ) -> None:
         self.name = name
         self.command = command
         self.log = log
         self._env = env
+        self._pass_fds = pass_fds
         self._process: subprocess.Popen[bytes] | None = None
         self._log_start = 0  # where the latest run's output begins
 
@@ -65,6 +74,7 @@ class Child:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=self._env,
+                pass_fds=self._pass_fds,
                 start_new_session=True,
             )
         watchdog.watch(self._process.pid)
@@ -74,6 +84,12 @@ class Child:
         with self.log.open("rb") as log:
             log.seek(self._log_start)
             return log.read().decode(errors="replace")
+
+    def rotate_log(self) -> None:
+        if self.log.exists() and self.log.stat().st_size > _MAX_LOG_BYTES:
+            shutil.copyfile(self.log, self.log.with_suffix(".old.log"))
+            os.truncate(self.log, 0)
+            self._log_start = 0
 
     def last_words(self) -> str:
         lines = self.output().strip().splitlines() or ["it wrote nothing"]

@@ -1,4 +1,4 @@
-"""One training run, for asyncio code. Every call names the job's uid, so it reaches no successor."""
+"""One training run, for asyncio code. Every call names its uid, so none reaches a successor."""
 
 from __future__ import annotations
 

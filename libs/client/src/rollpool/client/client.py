@@ -1,4 +1,4 @@
-"""The way into Rollpool for ordinary code: AsyncClient on a background thread. It is thread-safe."""
+"""The way into Rollpool for ordinary code: a thread-safe AsyncClient on a background thread."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from rollpool.common.errors import RollpoolError
 from rollpool.v1 import resources_pb2
 from rollpool.v1.resources_pb2 import Pool, Replica
 
-# One failure may be a crash that a restart mends. A second, or one that lasts, is the engine's answer.
+# One failure may be a crash that a restart mends. A second, or one that lasts, will not pass.
 _FAILURES_TO_GIVE_UP = 2
 _FAILED_FOR_S = 5.0
 

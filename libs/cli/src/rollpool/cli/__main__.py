@@ -1,0 +1,3 @@
+from rollpool.cli.main import main
+
+main()

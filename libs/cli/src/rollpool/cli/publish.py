@@ -1,0 +1,31 @@
+"""`rollpool publish`: when it returns, the weights are checked, stored and the job's newest."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+import click
+from rich.filesize import decimal
+
+from rollpool import Client
+from rollpool.cli import text
+from rollpool.common.service import flag, pool_manager_flag
+
+
+@click.command("publish")
+@click.argument("job_id")
+@click.argument("revision")
+@click.argument("folder")
+@pool_manager_flag()
+@flag("--keep", is_flag=True, help="Keep it regardless of the job's keep_revisions.")
+@flag("--move", is_flag=True, help="Hand the folder over in place of copying it.")
+@flag("--json", "as_json", is_flag=True, help="Print the revision as JSON.")
+def command(
+    job_id: str, revision: str, folder: str, pool_manager: str, as_json: bool, **options: bool
+) -> None:
+    """Publish FOLDER, a PEFT adapter or a full checkpoint, as the job's newest REVISION."""
+    with Client(pool_manager) as client:
+        published = client.get_job(job_id).publish(revision, folder, **options)
+    summary = f"Published {published.name} ({decimal(published.size_bytes)}) to job {job_id}"
+    click.echo(json.dumps(asdict(published)) if as_json else text.printable(summary))

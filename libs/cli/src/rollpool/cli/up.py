@@ -1,0 +1,99 @@
+"""`rollpool up`: keeps Redis and the three services running until it is interrupted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rollpool.agent.command import engine_flags
+from rollpool.cli.child import Child
+from rollpool.cli.local_stack import Settings, run_stack
+from rollpool.common.service import flag
+
+_POLL_S = 0.2
+_FIRST_RESTART_S = 0.25
+_LONGEST_RESTART_S = 30.0
+# A service that ran for this long did not die of starting, so its backoff begins anew.
+_STEADY_S = 30.0
+
+
+@dataclass
+class _Restarts:
+    child: Child
+    started_at: float
+    delay_s: float = _FIRST_RESTART_S
+    due_at: float | None = None
+
+    def check(self, now: float) -> None:
+        self.child.rotate_log()
+        if self.child.alive:
+            return
+        if self.due_at is None:
+            if now - self.started_at > _STEADY_S:
+                self.delay_s = _FIRST_RESTART_S
+            click.echo(
+                f"{self.child.name} ended with status {self.child.wait()}; restarting it in "
+                f"{self.delay_s:g} s (see {self.child.log})",
+                err=True,
+            )
+            self.due_at = now + self.delay_s
+            self.delay_s = min(self.delay_s * 2, _LONGEST_RESTART_S)
+        elif now >= self.due_at:
+            self.child.start()
+            self.started_at, self.due_at = now, None
+
+
+@click.command("up")
+@flag(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Keeps Redis's data, the weights and the logs. By default ~/.local/share/rollpool/up.",
+)
+@flag("--redis-url", metavar="URL", help="Use this Redis and start none.")
+@flag(
+    "--config",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Models and limits, in YAML or JSON.",
+)
+@flag(
+    "--weights-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="The store of published weights, if not in --data-dir.",
+)
+@flag(
+    "--listen",
+    default="127.0.0.1:7400",
+    metavar="HOST:PORT",
+    help="The pool-manager's address. Port 0 takes a free one.",
+)
+@flag(
+    "--dispatcher-listen",
+    default="127.0.0.1:7401",
+    metavar="HOST:PORT",
+    help="The dispatcher's address. Port 0 takes a free one.",
+)
+@engine_flags
+def command(data_dir: Path | None, **flags: Any) -> None:
+    """Run Redis and the three services on this machine until interrupted."""
+    if data_dir is None:
+        shared = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
+        data_dir = Path(shared) / "rollpool" / "up"
+    settings = Settings(data_dir.absolute(), os.environ, **flags)
+    with contextlib.suppress(KeyboardInterrupt), run_stack(settings) as stack:
+        click.echo(f"pool-manager listening on {stack.pool_manager}")
+        click.echo(f"dispatcher listening on {stack.dispatcher}")
+        click.echo(f"Rollpool is up, with its logs in {stack.logs}. Ctrl-C stops it.")
+        watched = [_Restarts(child, time.monotonic()) for child in stack.children]
+        while True:
+            time.sleep(_POLL_S)
+            for each in watched:
+                each.check(time.monotonic())
