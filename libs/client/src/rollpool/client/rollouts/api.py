@@ -19,6 +19,7 @@ from rollpool.client.rollouts.collection import Collection
 from rollpool.client.rollouts.ledger import Ledger
 from rollpool.client.rollouts.options import RolloutOptions, check, positive, whole
 from rollpool.client.rollouts.prompts import PromptSource
+from rollpool.client.rollouts.requests import list_revisions
 from rollpool.client.rollouts.selection import Selection
 from rollpool.client.rollouts.user_code import UserCode
 from rollpool.common.errors import RollpoolError, not_found
@@ -74,7 +75,7 @@ class AsyncRollouts:
             settings, ledger, started_s = self._settings, self._ledger, time.monotonic()
             revisions = await self._revisions(timeout)
             chosen = self._choose(revisions, revision)
-            carried = ledger.begin(chosen.number, (listed.number for listed in revisions))
+            carried = ledger.begin(chosen.number)
             selection = Selection(
                 groups, settings.refill, settings.ordered, max_draws, ledger.history
             )
@@ -110,7 +111,7 @@ class AsyncRollouts:
     async def _revisions(self, timeout_s: float | None) -> list[Revision]:
         try:
             async with asyncio.timeout(timeout_s):
-                return await self._job.revisions()
+                return await list_revisions(self._job, self._ledger)
         except TimeoutError:
             raise RollpoolError(
                 grpc.StatusCode.DEADLINE_EXCEEDED,

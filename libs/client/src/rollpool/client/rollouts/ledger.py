@@ -30,15 +30,15 @@ class Ledger:
     open: dict[int, Draw] = field(default_factory=dict)  # in draw order
     # Revisions known not to have been rewound away when last listed, by number.
     lineage: set[int] = field(default_factory=set)
+    rewinds: int | None = None  # the job's count of them at that time, if known
     history: History = field(default_factory=History)
     # Since the last report:
     resumed: int = 0
     resumed_tokens: int = 0
     generated_tokens: int = 0
 
-    def begin(self, revision: int, listed: Iterable[int]) -> list[Draw]:
+    def begin(self, revision: int) -> list[Draw]:
         """Starts a batch. Gives the open draws, rid of tokens that this revision may not use."""
-        self.observe(listed)
         usable = {n for n in self.lineage if 0 <= revision - n <= self.max_staleness}
         for draw in self.open.values():
             draw.verdict = None
@@ -46,16 +46,15 @@ class Ledger:
                 draw.reset()
         return list(self.open.values())
 
-    def observe(self, listed: Iterable[int]) -> None:
+    def observe(self, listed: Iterable[int], rewinds: int | None) -> None:
         """Takes in the job's revisions as they are now.
 
-        One that is no longer listed was either retired or rewound away. A rewind takes every later
-        one too, so it was retired if a later one that we knew with it is still there.
+        One that is no longer listed was merely retired only if there has been no rewind since.
         """
-        listed = set(listed)
-        survivor = max(self.lineage & listed, default=-1)
         needed = {number for draw in self.open.values() for number in draw.made_by}
-        self.lineage = listed | {n for n in self.lineage & needed if n < survivor}
+        no_rewind = rewinds is not None and rewinds == self.rewinds
+        self.lineage = set(listed) | (self.lineage & needed if no_rewind else set())
+        self.rewinds = rewinds
 
     def draw(self, prompt: Prompt) -> Draw:
         draw = Draw(self.position, prompt, [Member() for _ in range(self.n)])

@@ -48,6 +48,20 @@ def spawn(coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     return task
 
 
+async def list_revisions(job: AsyncJob, ledger: Ledger) -> list[Revision]:
+    """The job's revisions, which the ledger also hears of."""
+
+    async def rewinds() -> int | None:
+        # With no staleness allowed, only tokens of a listed revision are ever used.
+        return int((await job.info()).rewinds) if ledger.max_staleness else None
+
+    before = await rewinds()
+    revisions = await job.revisions()
+    steady = before if before == await rewinds() else None
+    ledger.observe((revision.number for revision in revisions), steady)
+    return revisions
+
+
 def _closed(message: str) -> RollpoolError:
     return RollpoolError(grpc.StatusCode.FAILED_PRECONDITION, "ROLLOUT_CLOSED", message)
 
@@ -142,7 +156,6 @@ class Requests:
             numbers = dict.fromkeys(names, UNKNOWN_REVISION)
             with contextlib.suppress(RollpoolError, TimeoutError):
                 async with asyncio.timeout(LOOKUP_TIMEOUT_S):
-                    revisions = await self._job.revisions()
-                self._ledger.observe(revision.number for revision in revisions)
+                    revisions = await list_revisions(self._job, self._ledger)
                 numbers |= {r.name: r.number for r in revisions if r.name in names}
             self._numbers = numbers | self._numbers

@@ -53,6 +53,7 @@ class State(msgspec.Struct):
     position: _Count
     checksum: int  # of the prompts before `position`
     lineage: list[int]
+    rewinds: int | None
     history: History
     resumed: _Count
     resumed_tokens: _Count
@@ -80,6 +81,7 @@ def dump(ledger: Ledger, terms: str, checksum: int) -> dict[str, Any]:
         position=ledger.position,
         checksum=checksum,
         lineage=sorted(ledger.lineage),
+        rewinds=ledger.rewinds,
         history=ledger.history,
         resumed=ledger.resumed,
         resumed_tokens=ledger.resumed_tokens,
@@ -122,6 +124,7 @@ def restore(state: State, like: Ledger, terms: str, prompts: Mapping[int, Prompt
         position=state.position,
         open=draws,
         lineage=set(state.lineage) if same_job else set(),
+        rewinds=state.rewinds,
         history=state.history,
         resumed=state.resumed,
         resumed_tokens=state.resumed_tokens,

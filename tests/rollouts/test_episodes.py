@@ -1,0 +1,103 @@
+import asyncio
+import threading
+
+import pytest
+
+from rollpool import RollpoolError
+from rollpool.engine.sim.tokens import made_by
+from rollpool.engine.sim.weights import fingerprint
+from tests.support.models import adapter, micro_model
+from tests.support.rollouts import numbered, pieces, places
+from tests.support.waiting import wait_until
+
+TOOL_REPLY = [7, 8, 1]
+
+
+def test_every_turn_is_recorded_on_the_batchs_revision_even_across_a_publish(job):
+    sessions = set()
+
+    async def episode(prompt, context):
+        history = prompt.token_ids
+        sessions.add(context.session_id)
+        for turn in range(3):
+            sequence = await context.sample(history, max_tokens=2 + turn)
+            history = history + sequence.token_ids.tolist() + TOOL_REPLY
+            if (prompt.data, context.member, turn) == (0, 0, 0):
+                job.publish("r2", adapter(micro_model(), 2))
+        return context.member
+
+    job.publish("r1", adapter(micro_model(), 1))
+    batch = job.rollouts(numbered(), n=2, episode=episode, max_tokens=50).next_batch(groups=2)
+
+    assert len(sessions) == 4
+    weights = fingerprint(micro_model(), adapter(micro_model(), 1))
+    for turns in (turns for group in batch.groups for turns in group.turns):
+        assert [len(turn.sequence.token_ids) for turn in turns] == [2, 3, 4]
+        for turn in turns:
+            [(revision, *piece)] = pieces(turn.prompt_token_ids, turn.sequence)
+            assert revision == "r1"
+            assert all(made_by(weights, *piece))
+    row = [0] * 3 + [1] * 2 + [0] * 3 + [1] * 3 + [0] * 3 + [1] * 4
+    assert batch.arrays()["loss_mask"].tolist() == [row] * 4
+
+
+async def test_each_member_and_turn_samples_anew_from_the_same_prompt(async_job):
+    async def episode(prompt, context):
+        await asyncio.gather(context.sample([5, 1]), context.sample([5, 1]))
+        return context.member
+
+    batch = await async_job.rollouts(numbered(), n=2, episode=episode).next_batch(groups=2)
+    turns = [turn for group in batch.groups for turns in group.turns for turn in turns]
+    assert len({tuple(turn.sequence.token_ids) for turn in turns}) == 8
+
+
+def test_a_full_batch_returns_while_a_spare_episode_keeps_starting_turns(job, engine):
+    started, refusals = threading.Event(), []
+
+    async def episode(prompt, context):
+        await context.sample(prompt.token_ids)
+        while prompt.data == 2:
+            started.set()
+            try:
+                await context.sample(prompt.token_ids)
+            except asyncio.CancelledError:
+                continue
+            except RollpoolError as error:
+                refusals.append(error.reason)
+                break
+        if prompt.data == 1:
+            await asyncio.to_thread(started.wait)
+        return context.member if prompt.data else 0
+
+    batch = job.rollouts(numbered(), n=2, episode=episode, refill=2).next_batch(groups=1)
+    assert (places(batch), batch.report.carried_over) == ([1], 1)
+    assert batch.report.wasted_tokens > 0
+    wait_until(lambda: refusals and not engine.stats()["running"])
+    assert set(refusals) == {"ROLLOUT_CLOSED"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("raises", "episode raised KeyError"),
+        ("hangs", "episode timed out"),
+        ("never samples", "episode took no turn"),
+        ("sets the revision", "episode raised RollpoolError"),
+    ],
+)
+def test_a_faulty_episode_fails_its_group_alone(job, fault, reason):
+    async def episode(prompt, context):
+        if (prompt.data, context.member) != (0, 1):
+            await context.sample(prompt.token_ids)
+        elif fault == "raises":
+            raise KeyError("tool")
+        elif fault == "hangs":
+            await asyncio.Event().wait()
+        elif fault == "sets the revision":
+            await context.sample(prompt.token_ids, revision="base")
+        return context.member
+
+    limit_s = 1 if fault == "hangs" else 60
+    rollouts = job.rollouts(numbered(), n=2, episode=episode, episode_timeout_s=limit_s)
+    batch = rollouts.next_batch(groups=1)
+    assert (places(batch), batch.report.failure_reasons) == ([1], {reason: 1})

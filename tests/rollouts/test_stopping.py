@@ -1,0 +1,133 @@
+import asyncio
+import os
+import signal
+import threading
+
+import pytest
+
+from rollpool import RollpoolError
+from tests.support.models import adapter, micro_model
+from tests.support.rollouts import by_index, numbered, places
+from tests.support.waiting import async_wait_until, wait_until
+
+
+def running(engine, count):
+    return lambda: engine.stats()["running"] == count
+
+
+def test_a_full_batch_does_not_wait_for_a_spare_groups_reward(job):
+    stuck, release = threading.Event(), threading.Event()
+
+    def reward(prompt, sequence):
+        if prompt.data == 2:
+            stuck.set()
+            release.wait(600)
+        if prompt.data == 1:
+            stuck.wait()
+        return sequence.index if prompt.data else 0
+
+    rollouts = job.rollouts(numbered(), n=2, reward=reward, refill=2, reward_timeout_s=600)
+    batch = rollouts.next_batch(groups=1)
+    assert (places(batch), batch.report.carried_over) == ([1], 1)
+    release.set()
+    following = rollouts.next_batch(groups=1)
+    assert (places(following), following.report.generated_tokens) == ([2], 0)
+
+
+def test_first_to_finish_passes_over_a_slow_group_which_then_leads_the_next_batch(job):
+    release = threading.Event()
+
+    def reward(prompt, sequence):
+        if prompt.data == 0:
+            release.wait(600)
+        return 0 if prompt.data == 1 else sequence.index
+
+    rollouts = job.rollouts(numbered(), n=2, reward=reward, refill=2, accept="first")
+    assert places(rollouts.next_batch(groups=2)) == [2, 3]
+    release.set()
+    assert places(rollouts.next_batch(groups=2)) == [0, 4]
+
+
+async def test_cancelling_empties_the_engine_and_spares_all_other_requests(
+    async_job, client, engine
+):
+    engine.faults(stall={"after_tokens": 2})
+    others = [job.sample([5, 1], n=2) for job in (client.get_job("anchor"), async_job)]
+    rollouts = async_job.rollouts(numbered(), n=4, reward=by_index)
+    batch = asyncio.create_task(rollouts.next_batch(groups=3))
+    await async_wait_until(running(engine, 4 + 12))
+    batch.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await batch
+    await async_wait_until(running(engine, 4))
+
+    engine.faults()
+    for other in others:
+        assert [sequence.finish_reason for sequence in (await other).sequences] == ["stop"] * 2
+    following = await rollouts.next_batch(groups=3)
+    assert (places(following), following.report.drawn) == ([0, 1, 2], 3)
+    assert following.report.wasted_tokens > 0
+
+
+def test_ctrl_c_closes_the_rollout_and_loses_no_prompt(job, engine):
+    def interrupt():
+        wait_until(running(engine, 4))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    engine.faults(stall={})
+    rollouts = job.rollouts(numbered(), n=2, reward=by_index)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        rollouts.next_batch(groups=2)
+    signal.signal(signal.SIGINT, before)
+    wait_until(running(engine, 0))
+    engine.faults()
+    assert places(rollouts.next_batch(groups=2)) == [0, 1]
+
+
+async def test_a_rewind_ends_the_batch_and_none_of_its_tokens_are_used(async_job, engine):
+    await async_job.publish("r1", adapter(micro_model(), 1))
+    engine.faults(stall={"after_tokens": 2})
+    rollouts = async_job.rollouts(numbered(), n=2, reward=by_index, partial=True, max_staleness=9)
+    batch = asyncio.create_task(rollouts.next_batch(groups=2))
+    await async_wait_until(running(engine, 4))
+    await async_job.rewind("base")
+    with pytest.raises(RollpoolError, match="rewind"):
+        await batch
+    engine.faults()
+    await async_job.publish("r1", adapter(micro_model(), 2))
+    following = await rollouts.next_batch(groups=2)
+    assert places(following) == [0, 1]
+    assert following.report.wasted_tokens > 0
+
+
+async def test_deleting_the_job_ends_the_batch_without_using_up_the_data(async_job, engine):
+    engine.faults(stall={})
+    rollouts = async_job.rollouts(numbered(), n=2, reward=by_index)
+    batch = asyncio.create_task(rollouts.next_batch(groups=2))
+    await async_wait_until(running(engine, 4))
+    await async_job.delete()
+    with pytest.raises(RollpoolError) as raised:
+        await batch
+    assert raised.value.reason == "JOB_DELETED"
+    assert [draw["number"] for draw in rollouts.state_dict()["draws"]] == [0, 1]
+
+
+@pytest.mark.slow
+async def test_a_closed_rollout_stays_closed_across_a_dispatchers_restart(
+    services, async_job, engine
+):
+    engine.faults(stall={})
+    pending = async_job._sample([5, 1], n=2, rollout_id="closed")
+    await async_wait_until(running(engine, 2))
+    assert await async_job._close_rollout("closed", 20)
+    assert [sequence.finish_reason for sequence in (await pending).sequences] == ["cancelled"] * 2
+    engine.faults()
+
+    services.dispatcher.kill()
+    services.dispatcher.restart()
+    with pytest.raises(RollpoolError) as raised:
+        await async_job._sample([5, 1], rollout_id="closed")
+    assert raised.value.reason == "ROLLOUT_CLOSED"
+    assert (await async_job._sample([5, 1], rollout_id="open")).sequences[0].finish_reason == "stop"

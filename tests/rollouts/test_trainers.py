@@ -1,0 +1,83 @@
+"""The real TRL, and the tool-use example, on a tiny model in the local engine."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.engines import start_engine
+from tests.support.models import tiny_model
+from tests.support.stack import start_stack
+
+pytestmark = pytest.mark.slow
+
+TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    with (
+        start_engine("local", tiny_model(), "--enable-lora") as engine,
+        start_stack(tmp_path_factory.mktemp("stack"), engine_urls=[engine.url]) as stack,
+    ):
+        yield stack
+
+
+def logprobs_under(model, sampled):
+    import torch
+
+    rows = []
+    for prompt, tokens in zip(sampled["prompt_ids"], sampled["completion_ids"], strict=True):
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([prompt + tokens])).logits[
+                0, len(prompt) - 1 : -1
+            ]
+        rows += logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+    return np.array(rows)
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_each_step_of_trl_samples_from_the_weights_of_the_step_before(local, tmp_path, tuning):
+    from examples.trl_grpo import make_trainer
+
+    job = local.client().create_job(tuning, base_model=tiny_model(), tuning=tuning)
+    trainer = make_trainer(job, str(tiny_model()), tuning, 2, tmp_path)
+    rollout, steps = trainer.rollout_func, []
+
+    def recording(prompts, trainer):
+        steps.append((rollout(prompts, trainer), copy.deepcopy(trainer.model).eval()))
+        return steps[-1][0]
+
+    trainer.rollout_func = recording
+    trainer.train()
+    assert [revision.name for revision in job.revisions()] == ["base", "step-0", "step-1", "step-2"]
+    (first, untrained), (second, trained) = steps
+    assert (first["revision"], second["revision"]) == (["step-0"] * 32, ["step-1"] * 32)
+    theirs = np.concatenate(second["logprobs"])
+    assert np.abs(logprobs_under(trained, second) - theirs).max() < TOLERANCE
+    assert np.abs(logprobs_under(untrained, second) - theirs).max() > 10 * TOLERANCE
+
+    # A run that starts again, with other weights under the same names, and with chat prompts.
+    trainer.args.max_steps = 1
+    trainer.train_dataset = trainer.train_dataset.map(
+        lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]}
+    )
+    trainer.train()
+    assert [revision.name for revision in job.revisions()] == ["base", "step-0", "step-1"]
+    third, restarted = steps[2]
+    assert trainer.processing_class.decode(third["prompt_ids"][0]).startswith("<s>user: ")
+    error = np.abs(logprobs_under(restarted, third) - np.concatenate(third["logprobs"])).max()
+    assert error < TOLERANCE
+    job.delete()
+
+
+def test_the_tool_use_example_runs(local):
+    script = Path(__file__).parents[2] / "examples" / "tool_use.py"
+    command = [sys.executable, script, "--address", local.address, "--model", tiny_model()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "Error: write calc" in done.stdout  # a random model cannot call the tool, and is told
+    assert "2 groups kept" in done.stdout
