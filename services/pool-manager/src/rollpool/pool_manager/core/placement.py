@@ -14,6 +14,7 @@ from rollpool.pool_manager.core import attached
 from rollpool.pool_manager.core.pools import SERVING
 from rollpool.pool_manager.core.records import Colocation, Mode, Node, Pool, Replica
 from rollpool.pool_manager.core.state import State
+from rollpool.v1.resources_pb2 import REPLICA_STATE_FAILED
 
 # A reason is read by a person, and travels in every view.
 MAX_LISTED_CAUSES = 6
@@ -29,11 +30,12 @@ class _Taken:
 
 
 def vacate(state: State) -> None:
-    """Drains replicas whose node is closing, and drops those that are done or lost."""
+    """Drains replicas that should be elsewhere, and drops those that are done or lost."""
     for pool in state.pools.values():
         for replica in pool.replicas:
             if node := state.nodes.get(replica.node):
-                replica.draining |= node.drained or state.agents[node.name].leaving
+                closing = node.drained or state.agents[node.name].leaving
+                replica.draining |= closing or _has_a_spare(state, pool, replica)
         pool.replicas = [replica for replica in pool.replicas if not _gone(state, replica)]
 
 
@@ -55,6 +57,24 @@ def place(state: State) -> None:
         else:
             pool.settled = True
             state.observed_of(replica)
+
+
+def _has_a_spare(state: State, pool: Pool, replica: Replica) -> bool:
+    """Whether its attached engine is down or has changed, while another could stand in."""
+    report = state.report_of(replica)
+    if not replica.engine_url or report is None or report.replica.state != REPLICA_STATE_FAILED:
+        return False
+    taken, needs = _taken(state), attached.needs_of(state, pool, replica.mode)
+    own = replica.node, replica.engine_url
+    taken.engines.remove(own)
+    fit = {
+        (name, engine.url)
+        for name, agent in state.agents.items()
+        for engine in agent.attached
+        if not _closed(state, state.nodes[name], None)
+        and not _engine_cause(taken, name, engine, pool, needs)
+    }
+    return bool(fit) and own not in fit
 
 
 def _gone(state: State, replica: Replica) -> bool:

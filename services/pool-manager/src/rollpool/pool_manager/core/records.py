@@ -6,11 +6,13 @@ a pool-manager that takes over starts each of them afresh.
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from msgspec import Struct, field
 
 from rollpool.v1 import resources_pb2 as pb
 
-Mode = pb.ReplicaMode.ValueType
+Mode: TypeAlias = pb.ReplicaMode.ValueType
 MODES = (pb.REPLICA_MODE_PLAIN, pb.REPLICA_MODE_PREFILL, pb.REPLICA_MODE_DECODE)
 
 
