@@ -242,6 +242,7 @@ def test_a_pool_cannot_start_once_every_engine_has_failed_twice_until_one_serves
     cluster.restart()
 
     assert cluster.pool_view(job).start_error == "CUDA out of memory"
+    assert cluster.pool(job).start_error == "CUDA out of memory"
     assert cluster.reason(job) == "the pool cannot start: CUDA out of memory"
     two.run()
     fail_twice(one)

@@ -231,8 +231,9 @@ def test_a_rewind_frees_later_names_but_not_their_numbers_or_pins(pm, redis):
     pm.publish(job, "r2", adapter(MODEL, 2))
     redis.hset(key(job), "pins:2", 1)
 
-    assert pm.call("RewindJob", job_id="math", revision="r1").job.latest_revision == "r1"
+    rewound = pm.call("RewindJob", job_id="math", revision="r1").job
 
+    assert (rewound.latest_revision, rewound.rewinds) == ("r1", 1)
     assert redis.hmget(key(job), "latest", "name:r2", "pins:2") == ["1", None, "1"]
     (seen,) = (each for pool in pm.view().pools for each in pool.jobs)
     assert (seen.last_number, seen.rewinds, len(seen.revisions)) == (2, 1, 2)

@@ -38,6 +38,7 @@ def job(state: State, job: Job) -> pb.Job:
         create_time=timestamp(job.created_at),
         expire_time=timestamp(state.lease_ends[job.uid]),
         lease_s=spec.lease_s,
+        rewinds=job.rewinds,
         mix_gpu_products=spec.mix_gpu_products,
         pending_requests=dispatchers.activity(state, job.pool_id).pending_requests.get(job.uid, 0),
     )
@@ -74,6 +75,7 @@ def pool(state: State, pool: Pool) -> pb.Pool:
         gpu_product=pool.gpu_product,
         backlog=activity.backlog if activity.HasField("backlog") else None,
         admission=activity.admission,
+        start_error=pool.start_error,
     )
 
 
