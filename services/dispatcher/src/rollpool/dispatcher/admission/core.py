@@ -38,7 +38,7 @@ class _Accuracy:
 
 
 class Admission:
-    def __init__(self, config: AdmissionConfig, model: str = "") -> None:
+    def __init__(self, config: AdmissionConfig) -> None:
         self._config = config
         self._predictor = Predictor(config.half_life_s)
         self._ledger = Ledger()

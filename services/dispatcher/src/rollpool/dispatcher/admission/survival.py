@@ -32,6 +32,8 @@ _PRIOR_MEDIAN_TOKENS = 256
 PRIOR_HAZARD = 1 - (_PRIOR_MEDIAN_TOKENS**2 + _LOW**2) / (_PRIOR_MEDIAN_TOKENS**2 + _HIGH**2)
 # A history counts for as much as its parent once it holds this many requests.
 _PARENT_REQUESTS = 4.0
+# The prior is only a guess, so it counts for less.
+_PRIOR_REQUESTS = 1.0
 # Evidence this many nats in favour of sequences ending twice or half as often as the history says
 # means that the workload has changed. Chance gives that about once in e**12 requests.
 _CHANGE_NATS = 12.0
@@ -132,7 +134,8 @@ class History:
 
     def _blended(self, parent_hazard: Bins) -> Bins:
         through, ended = self._table
-        hazard: Bins = (ended + _PARENT_REQUESTS * parent_hazard) / (through + _PARENT_REQUESTS)
+        weight = _PRIOR_REQUESTS if parent_hazard is PRIOR_HAZARD else _PARENT_REQUESTS
+        hazard: Bins = (ended + weight * parent_hazard) / (through + weight)
         return np.minimum(hazard, 1)
 
 
