@@ -2,10 +2,13 @@ import asyncio
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rollpool import RollpoolError
+from rollpool.engine.sim.tokens import made_by
+from rollpool.engine.sim.weights import fingerprint
 from tests.support.models import adapter, micro_model
 from tests.support.rollouts import by_index, numbered, places
 from tests.support.waiting import async_wait_until, wait_until
@@ -99,7 +102,38 @@ async def test_a_rewind_ends_the_batch_and_none_of_its_tokens_are_used(async_job
     await async_job.publish("r1", adapter(micro_model(), 2))
     following = await rollouts.next_batch(groups=2)
     assert places(following) == [0, 1]
-    assert following.report.wasted_tokens > 0
+    weights = fingerprint(micro_model(), adapter(micro_model(), 2))
+    for group in following.groups:
+        for sequence in group.sequences:
+            assert all(
+                made_by(weights, group.prompt.token_ids, sequence.token_ids, sequence.logprobs)
+            )
+
+
+def test_a_rewind_after_the_last_token_still_keeps_the_batch_from_the_trainer(job):
+    def group_reward(prompt, sequences):
+        job.rewind("base")
+        return [0, 1]
+
+    job.publish("r1", adapter(micro_model(), 1))
+    rollouts = job.rollouts(numbered(), n=2, group_reward=group_reward)
+    with pytest.raises(RollpoolError, match="rewind"):
+        rollouts.next_batch(groups=1)
+    batch = rollouts.next_batch(groups=1)
+    assert (places(batch), batch.groups[0].sequences[0].spans[0].revision) == ([0], "base")
+
+
+def test_closing_the_client_ends_the_batch_without_using_up_the_data(services, job, engine):
+    engine.faults(stall={})
+    client = services.client()
+    rollouts = client.get_job(job.job_id).rollouts(numbered(), n=2, reward=by_index)
+    with ThreadPoolExecutor() as threads:
+        batch = threads.submit(rollouts.next_batch, 2)
+        wait_until(running(engine, 4))
+        client.close()
+        with pytest.raises(RollpoolError, match="closed"):
+            batch.result(20)
+    assert [draw["number"] for draw in rollouts.state_dict()["draws"]] == [0, 1]
 
 
 async def test_deleting_the_job_ends_the_batch_without_using_up_the_data(async_job, engine):
@@ -131,3 +165,17 @@ async def test_a_closed_rollout_stays_closed_across_a_dispatchers_restart(
         await async_job._sample([5, 1], rollout_id="closed")
     assert raised.value.reason == "ROLLOUT_CLOSED"
     assert (await async_job._sample([5, 1], rollout_id="open")).sequences[0].finish_reason == "stop"
+
+
+@pytest.mark.slow
+def test_a_batch_on_a_named_revision_goes_on_while_the_pool_manager_is_down(services, job):
+    job.publish("r1", adapter(micro_model(), 1))
+    rollouts = job.rollouts(numbered(), n=2, reward=by_index)
+    rollouts.next_batch(groups=1)
+    services.pool_manager.kill()
+    try:
+        assert places(rollouts.next_batch(groups=2, revision="r1")) == [1, 2]
+        with pytest.raises(RollpoolError, match="name the revision"):
+            rollouts.next_batch(groups=2, timeout=0.2)
+    finally:
+        services.pool_manager.restart()

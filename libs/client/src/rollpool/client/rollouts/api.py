@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
@@ -12,17 +11,16 @@ from typing import TYPE_CHECKING, Any, Unpack
 import grpc
 
 from rollpool.client.options import build_request
-from rollpool.client.resources import Revision
 from rollpool.client.rollouts import state
 from rollpool.client.rollouts.batch import Batch
 from rollpool.client.rollouts.collection import Collection
 from rollpool.client.rollouts.ledger import Ledger
 from rollpool.client.rollouts.options import RolloutOptions, check, positive, whole
 from rollpool.client.rollouts.prompts import PromptSource
-from rollpool.client.rollouts.requests import list_revisions
+from rollpool.client.rollouts.revisions import Revisions
 from rollpool.client.rollouts.selection import Selection
 from rollpool.client.rollouts.user_code import UserCode
-from rollpool.common.errors import RollpoolError, not_found
+from rollpool.common.errors import RollpoolError
 
 if TYPE_CHECKING:
     from rollpool.client.async_job import AsyncJob
@@ -73,14 +71,14 @@ class AsyncRollouts:
         max_draws = whole("max_draws", max_draws, least=groups)
         async with self._one_batch:
             settings, ledger, started_s = self._settings, self._ledger, time.monotonic()
-            revisions = await self._revisions(timeout)
-            chosen = self._choose(revisions, revision)
-            carried = ledger.begin(chosen.number)
+            revisions = Revisions(self._job, ledger)
+            name, number = await revisions.choose(revision, timeout)
+            carried = ledger.begin(number)
             selection = Selection(
                 groups, settings.refill, settings.ordered, max_draws, ledger.history
             )
             collection = Collection(
-                self._job, settings, ledger, self._source, self._user, selection, chosen
+                self._job, settings, ledger, self._source, self._user, selection, revisions, name
             )
             return await collection.run(carried, started_s, timeout)
 
@@ -107,27 +105,6 @@ class AsyncRollouts:
         params = build_request([0], sampling).params.SerializeToString(deterministic=True)
         kind = "episodes" if self._settings.episode else "samples"
         return f"{self._settings.n} {kind} {params.hex()}"
-
-    async def _revisions(self, timeout_s: float | None) -> list[Revision]:
-        try:
-            async with asyncio.timeout(timeout_s):
-                return await list_revisions(self._job, self._ledger)
-        except TimeoutError:
-            raise RollpoolError(
-                grpc.StatusCode.DEADLINE_EXCEEDED,
-                "DEADLINE_EXCEEDED",
-                f"the pool-manager did not list the job's revisions within {timeout_s:g} s",
-            ) from None
-
-    def _choose(self, revisions: list[Revision], name: str | None) -> Revision:
-        for revision in reversed(revisions):
-            if not name or revision.name == name:
-                return revision
-        raise not_found(
-            "REVISION_NOT_FOUND",
-            f"job {self._job.job_id!r} has no revision {name!r}; "
-            f"its newest is {revisions[-1].name!r}",
-        )
 
 
 class Rollouts:
@@ -160,15 +137,12 @@ class Rollouts:
             batch: Batch = self._run(call)
         except (KeyboardInterrupt, SystemExit):
             # The call is cancelled by now. Leaving the client at once would cut its close short.
-            with contextlib.suppress(RollpoolError):
-                self._run(self._idle())
+            self._run(self._idle())
             raise
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         """As `AsyncRollouts.state_dict`. Any thread may call it, also after the client closed."""
-        if not self._inner._one_batch.locked():
-            return self._inner.state_dict()
         snapshot: dict[str, Any] = self._run(self._snapshot())
         return snapshot
 

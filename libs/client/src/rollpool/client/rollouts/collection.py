@@ -8,14 +8,14 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from rollpool.client.resources import Revision
 from rollpool.client.rollouts.batch import Batch, ShortBatchError
 from rollpool.client.rollouts.draws import Draw
 from rollpool.client.rollouts.ledger import Ledger
 from rollpool.client.rollouts.options import Settings
 from rollpool.client.rollouts.progress import progress_bar
 from rollpool.client.rollouts.prompts import PromptSource
-from rollpool.client.rollouts.requests import Requests, spawn
+from rollpool.client.rollouts.requests import Requests, interrupted, spawn
+from rollpool.client.rollouts.revisions import Revisions
 from rollpool.client.rollouts.selection import Selection
 from rollpool.client.rollouts.user_code import UserCode, waker
 from rollpool.client.rollouts.work import Work
@@ -35,13 +35,15 @@ class Collection:
         source: PromptSource,
         user: UserCode,
         selection: Selection,
-        revision: Revision,
+        revisions: Revisions,
+        revision: str,
     ) -> None:
         self._settings = settings
         self._ledger = ledger
         self._source = source
         self._selection = selection
-        self._requests = Requests(job, ledger, revision, self._abort)
+        self._requests = Requests(job, ledger, revisions, revision, self._abort)
+        self._revisions = revisions
         self._work = Work(settings, ledger.seed, self._requests, user)
         self._tasks: list[asyncio.Task[Any]] = []
         self._changed = asyncio.Event()
@@ -61,10 +63,12 @@ class Collection:
             for task in self._tasks:
                 task.cancel()
             drained = await self._requests.drain(closing, settings.drain_timeout_s)
+        name, used = self._requests.revision, selection.used()
+        if await self._revisions.rewound(n for d in used for n in self._ledger.open[d].made_by):
+            raise interrupted(name)
         # Nothing is awaited from here on, so a cancel cannot come between the books and the batch.
         elapsed_s = time.monotonic() - started_s
-        name = self._requests.revision.name
-        batch = self._ledger.settle(selection.used(), name, elapsed_s, drained)
+        batch = self._ledger.settle(used, name, elapsed_s, drained)
         if batch.report.failed:
             log.warning("groups failed: %s; see batch.report.errors", batch.report.failure_reasons)
         if len(batch.groups) < selection.groups:

@@ -13,8 +13,6 @@ import numpy as np
 from rollpool.client.results import Sequence, Span
 from rollpool.client.rollouts.groups import Group, Prompt, Turn
 
-UNKNOWN_REVISION = -1  # the number of no revision, so its tokens are never carried over
-
 
 @dataclass(frozen=True)
 class Verdict:

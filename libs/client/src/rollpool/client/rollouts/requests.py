@@ -6,7 +6,6 @@ Once it is closed, none is sent; once it has drained, nothing more reaches the l
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import uuid
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
@@ -14,17 +13,14 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from rollpool.client.future import SampleFuture
-from rollpool.client.resources import Revision
 from rollpool.client.results import Sequence
-from rollpool.client.rollouts.draws import UNKNOWN_REVISION, Draw
+from rollpool.client.rollouts.draws import Draw
 from rollpool.client.rollouts.ledger import Ledger
+from rollpool.client.rollouts.revisions import Revisions
 from rollpool.common.errors import RollpoolError
 
 if TYPE_CHECKING:
     from rollpool.client.async_job import AsyncJob
-
-# Tokens whose revision cannot be looked up in this time are still used, but not carried over.
-LOOKUP_TIMEOUT_S = 5.0
 
 # These say nothing about one prompt, so every other would fail alike.
 _BATCH_CODES = {
@@ -48,22 +44,21 @@ def spawn(coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     return task
 
 
-async def list_revisions(job: AsyncJob, ledger: Ledger) -> list[Revision]:
-    """The job's revisions, which the ledger also hears of."""
-
-    async def rewinds() -> int | None:
-        # With no staleness allowed, only tokens of a listed revision are ever used.
-        return int((await job.info()).rewinds) if ledger.max_staleness else None
-
-    before = await rewinds()
-    revisions = await job.revisions()
-    steady = before if before == await rewinds() else None
-    ledger.observe((revision.number for revision in revisions), steady)
-    return revisions
+def interrupted(revision: str) -> RollpoolError:
+    return RollpoolError(
+        grpc.StatusCode.CANCELLED,
+        "ROLLOUT_INTERRUPTED",
+        f"work on revision {revision!r} was cancelled from elsewhere, as by a rewind; "
+        "no prompt is lost, so call next_batch again",
+    )
 
 
-def _closed(message: str) -> RollpoolError:
-    return RollpoolError(grpc.StatusCode.FAILED_PRECONDITION, "ROLLOUT_CLOSED", message)
+def closed() -> RollpoolError:
+    return RollpoolError(
+        grpc.StatusCode.FAILED_PRECONDITION,
+        "ROLLOUT_CLOSED",
+        "the episode or its batch has ended, so it takes no more turns",
+    )
 
 
 class Requests:
@@ -71,7 +66,8 @@ class Requests:
         self,
         job: AsyncJob,
         ledger: Ledger,
-        revision: Revision,
+        revisions: Revisions,
+        revision: str,
         abort: Callable[[BaseException], None],
     ) -> None:
         self.rollout_id = f"rollout-{uuid.uuid4().hex}"
@@ -81,8 +77,7 @@ class Requests:
         self._ledger = ledger
         self._abort = abort  # ends the whole batch
         self._pending: set[asyncio.Task[Any]] = set()
-        self._numbers = {revision.name: revision.number}
-        self._looking_up = asyncio.Lock()
+        self._revisions = revisions
 
     async def sample(
         self,
@@ -93,31 +88,13 @@ class Requests:
     ) -> list[Sequence]:
         """Finished sequences. `record` also gets the unfinished ones, after a cancel or close."""
         if self.closed:
-            raise _closed("the batch has ended, so its rollout takes no more turns")
-        future = self._job._sample(
-            prompt, rollout_id=self.rollout_id, revision=self.revision.name, **arguments
-        )
-        task = spawn(self._collect(future, draw, record))
-        self._pending.add(task)
-        task.add_done_callback(self._pending.discard)
+            raise closed()
         try:
-            sequences: list[Sequence] = await asyncio.shield(task)
-            if any(sequence.finish_reason == "cancelled" for sequence in sequences):
-                raise RollpoolError(
-                    grpc.StatusCode.CANCELLED,
-                    "ROLLOUT_INTERRUPTED",
-                    f"work on revision {self.revision.name!r} was cancelled from elsewhere, as by "
-                    "a rewind; no prompt is lost, so call next_batch again",
-                )
-        except asyncio.CancelledError:
-            if not self.closed:  # closing cancels them all with one call
-                future.cancel()
-            raise
+            return await self._sample(draw, prompt, arguments, record)
         except RollpoolError as error:
             if error.code in _BATCH_CODES or error.reason in _BATCH_REASONS:
                 self._abort(error)
             raise
-        return sequences
 
     def close(self, timeout_s: float) -> asyncio.Task[Any]:
         """Refuses requests from now on, and has the server do so. It outlives a cancelled batch."""
@@ -134,28 +111,40 @@ class Requests:
             for task in self._pending:
                 task.cancel()
 
+    async def _sample(
+        self,
+        draw: Draw,
+        prompt: list[int],
+        arguments: dict[str, Any],
+        record: Callable[[Sequence], None] | None,
+    ) -> list[Sequence]:
+        # A follower runs on the newest weights anyway, and the batch's may be retired by now.
+        revision = None if arguments.get("follow_latest") else self.revision
+        future = self._job._sample(
+            prompt, rollout_id=self.rollout_id, revision=revision, **arguments
+        )
+        task = spawn(self._collect(future, draw, record))
+        self._pending.add(task)
+        task.add_done_callback(self._pending.discard)
+        try:
+            sequences: list[Sequence] = await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if not self.closed:  # closing cancels them all with one call
+                future.cancel()
+            raise
+        if any(sequence.finish_reason == "cancelled" for sequence in sequences):
+            raise interrupted(self.revision)
+        return sequences
+
     async def _collect(
         self, future: SampleFuture, draw: Draw, record: Callable[[Sequence], None] | None
     ) -> list[Sequence]:
         sequences = (await future).sequences
         names = {span.revision for sequence in sequences for span in sequence.spans}
-        if names - self._numbers.keys():
-            await self._look_up(names)
-        draw.made_by |= {self._numbers[name] for name in names}
+        numbers = await self._revisions.numbers(names)
+        draw.made_by |= numbers
         self._ledger.generated_tokens += sum(len(sequence.token_ids) for sequence in sequences)
         if record:
             for sequence in sequences:
                 record(sequence)
         return sequences
-
-    async def _look_up(self, names: set[str]) -> None:
-        """Spans give names, which a rewind frees, so carried tokens go by number."""
-        async with self._looking_up:
-            if names <= self._numbers.keys():
-                return
-            numbers = dict.fromkeys(names, UNKNOWN_REVISION)
-            with contextlib.suppress(RollpoolError, TimeoutError):
-                async with asyncio.timeout(LOOKUP_TIMEOUT_S):
-                    revisions = await list_revisions(self._job, self._ledger)
-                numbers |= {r.name: r.number for r in revisions if r.name in names}
-            self._numbers = numbers | self._numbers

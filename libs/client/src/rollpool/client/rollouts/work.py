@@ -8,14 +8,12 @@ from collections.abc import Coroutine, Iterable
 from dataclasses import replace
 from typing import Any
 
-import grpc
-
 from rollpool.client.results import Sequence
 from rollpool.client.rollouts.draws import KEPT, Draw, Verdict, default_verdict, derive_seed
 from rollpool.client.rollouts.episodes import EpisodeContext
 from rollpool.client.rollouts.groups import Turn
 from rollpool.client.rollouts.options import Settings
-from rollpool.client.rollouts.requests import Requests, spawn
+from rollpool.client.rollouts.requests import Requests, closed, spawn
 from rollpool.client.rollouts.user_code import GroupFailure, UserCode
 from rollpool.common.errors import RollpoolError
 
@@ -94,11 +92,7 @@ class Work:
 
         async def take_turn(prompt: list[int], turn: int, options: dict[str, Any]) -> Sequence:
             if over:
-                raise RollpoolError(
-                    grpc.StatusCode.FAILED_PRECONDITION,
-                    "ROLLOUT_CLOSED",
-                    "the episode or its batch has ended, so it takes no more turns",
-                )
+                raise closed()
             seed = derive_seed(self._seed, draw.number, index, turn)
             arguments = {**settings.sampling, **options, "seed": seed, "session_id": session_id}
             [sequence] = await self._requests.sample(draw, prompt, arguments)
@@ -108,7 +102,7 @@ class Work:
             return sequence
 
         assert settings.episode
-        context = EpisodeContext(index, self._requests.revision.name, session_id, take_turn)
+        context = EpisodeContext(index, self._requests.revision, session_id, take_turn)
         try:
             value = await self._user.call(
                 "episode",

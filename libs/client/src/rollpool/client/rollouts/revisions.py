@@ -1,0 +1,92 @@
+"""What a batch knows of the job's revisions. A rewind frees names, so tokens go by number.
+
+While the pool-manager is down a batch on a named revision goes on, and carries no token in or out.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import grpc
+
+from rollpool.client.resources import Revision
+from rollpool.client.rollouts.ledger import Ledger
+from rollpool.common.errors import RollpoolError, not_found
+
+if TYPE_CHECKING:
+    from rollpool.client.async_job import AsyncJob
+
+UNKNOWN = -1  # the number of no revision, so its tokens are never carried over
+# A pool-manager that is up answers in milliseconds; a batch that can do without waits this long.
+LOOKUP_TIMEOUT_S = 5.0
+
+
+class Revisions:
+    """One batch's. `choose` comes first."""
+
+    def __init__(self, job: AsyncJob, ledger: Ledger) -> None:
+        self._job = job
+        self._ledger = ledger
+        self._numbers: dict[str, int] = {}
+        self._rewinds: int | None = None  # the job's count when the batch began
+        self._looking_up = asyncio.Lock()
+
+    async def choose(self, name: str | None, timeout_s: float | None) -> tuple[str, int]:
+        """The name and number of the batch's revision; with no name, of the newest."""
+        if name:
+            timeout_s = min(LOOKUP_TIMEOUT_S, timeout_s or LOOKUP_TIMEOUT_S)
+        try:
+            async with asyncio.timeout(timeout_s):
+                listed, self._rewinds = await self._list()
+        except (TimeoutError, RollpoolError) as error:
+            if isinstance(error, RollpoolError) and error.code is not grpc.StatusCode.UNAVAILABLE:
+                raise
+            if not name:
+                raise RollpoolError(
+                    grpc.StatusCode.UNAVAILABLE,
+                    "POOL_MANAGER_UNAVAILABLE",
+                    "the pool-manager did not say which revision is the newest; try again, or "
+                    "name the revision",
+                ) from error
+            self._numbers[name] = UNKNOWN
+            return name, UNKNOWN
+        for revision in reversed(listed):
+            if not name or revision.name == name:
+                self._numbers[revision.name] = revision.number
+                return revision.name, revision.number
+        raise not_found(
+            "REVISION_NOT_FOUND",
+            f"job {self._job.job_id!r} has no revision {name!r}; its newest is {listed[-1].name!r}",
+        )
+
+    async def numbers(self, names: set[str]) -> set[int]:
+        """It asks only about a name that following the latest weights has brought in."""
+        if not names <= self._numbers.keys():
+            async with self._looking_up:
+                if not names <= self._numbers.keys():
+                    found = {r.name: r.number for r in await self._try_to_list() if r.name in names}
+                    self._numbers = dict.fromkeys(names, UNKNOWN) | found | self._numbers
+        return {self._numbers[name] for name in names}
+
+    async def rewound(self, numbers: Iterable[int]) -> bool:
+        """Whether a rewind during the batch is seen to have taken one of these away."""
+        if self._rewinds is None or not await self._try_to_list():
+            return False
+        return self._ledger.rewinds != self._rewinds and not set(numbers) <= self._ledger.lineage
+
+    async def _try_to_list(self) -> list[Revision]:
+        with contextlib.suppress(RollpoolError, TimeoutError):
+            async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+                return (await self._list())[0]
+        return []
+
+    async def _list(self) -> tuple[list[Revision], int]:
+        """The revisions and the count of rewinds, of which the ledger also hears."""
+        before = (await self._job.info()).rewinds
+        listed = await self._job.revisions()
+        steady = before == (await self._job.info()).rewinds
+        self._ledger.observe((revision.number for revision in listed), before if steady else None)
+        return listed, before
