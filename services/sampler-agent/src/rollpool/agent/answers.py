@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -111,12 +111,11 @@ def _spoiled(error: str) -> News:
 class Answer:
     """One call's answer. `read` takes each event of a stream, or the whole body."""
 
-    __slots__ = ("_call", "_count", "_label", "_last_id", "_vocab_size", "mislabelled", "stopping")
+    __slots__ = ("_call", "_count", "_label", "_last_id", "mislabelled", "stopping")
 
-    def __init__(self, call: Call, label: str, vocab_size: int) -> None:
+    def __init__(self, call: Call, label: str) -> None:
         self._call = call
         self._label = label
-        self._vocab_size = vocab_size or 2**32
         self._count = 0
         self._last_id = 0
         self.stopping = False  # whether we asked for an abort
@@ -160,7 +159,7 @@ class Answer:
         """The end of an answer that broke off."""
         return News(end=work.ATTEMPT_END_STOPPED) if self.stopping else News(end=end, error=error)
 
-    def _take_tokens(self, ids: list[int], given: _Logprobs[_E] | None, sequence: Sequence) -> str:
+    def _take_tokens(self, ids: list[int], given: _Logprobs[Any] | None, sequence: Sequence) -> str:
         entries = (given.content if given else None) or []
         if len(entries) != len(ids):
             return f"the engine gave {len(entries)} logprobs for {len(ids)} tokens"
@@ -170,14 +169,11 @@ class Answer:
         logprobs = [entry.logprob for entry in entries]
         if min(logprobs) <= NO_LOGPROB or max(logprobs) > MAX_LOGPROB:
             return "the engine gave NaN or an impossible logprob for a token that it sampled"
-        if min(ids) < 0 or max(ids) >= self._vocab_size:
-            return "the engine sampled a token outside its vocabulary"
         self._last_id = ids[-1]
         sequence.token_ids.extend(ids)
         sequence.logprobs.extend(logprobs)
         if count := self._call.top_logprobs:
             for entry in entries:
-                assert isinstance(entry, _RankedEntry)
                 top = sorted(entry.top_logprobs, key=lambda each: -each.logprob)[:count]
                 if len(top) < count:
                     return f"the engine gave {len(top)} top logprobs, not {count}"

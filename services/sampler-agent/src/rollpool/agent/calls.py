@@ -80,7 +80,7 @@ class Prompt:
         digest.update(struct.pack("<i", index) + prior)
         return int.from_bytes(digest.digest()[:8], "little") >> 1
 
-    def call(self, attempt: Attempt, profile: Profile, *, lora: bool) -> Call | None:
+    def call(self, attempt: Attempt, profile: Profile, model: str) -> Call | None:
         """None if there is nothing left to make. Raises Rejected."""
         params, facts = self._params, profile.facts
         packed_prior = Packed.FromString(attempt.prior).token_ids if attempt.prior else b""
@@ -102,7 +102,7 @@ class Prompt:
             "seed": self.seed(attempt.index, packed_prior),
         }
         rest: dict[str, Any] = {
-            "model": attempt.digest if lora and attempt.digest else facts.served_name,
+            "model": model,
             "request_id": request_id,
             "stream": stream,
             "cache_salt": f"rollpool-{attempt.digest or 'base'}",

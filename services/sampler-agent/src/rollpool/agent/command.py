@@ -164,6 +164,8 @@ def _split_label(text: str) -> tuple[str, str]:
 def _checked_url(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url)
+        if parts.password:
+            raise invalid("--engine-url must not hold a password: it is shown in status and logs")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
     raise invalid(f"--engine-url must look like http://HOST:PORT, not {url!r}")

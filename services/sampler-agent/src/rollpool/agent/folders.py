@@ -65,12 +65,27 @@ def with_explicit_head(base: Path, scratch: Path) -> Path:
     draft.mkdir()
     for file in (base / "config.json", *shards):
         (draft / file.name).symlink_to(file.resolve())
-    # The name sorts last, so that the embedding it is tied to has been read before it.
     head_file = "tied-head.safetensors"
     _write_head(draft / head_file, *tensors[embedding])
     names = {name: shard.name for name, (shard, _, _) in tensors.items()}
     (draft / INDEX).write_text(json.dumps({"weight_map": names | {HEAD: head_file}}))
     return draft.rename(view)
+
+
+def empty_adapter(scratch: Path) -> Path:
+    """An adapter with no tensors, which changes nothing in any model."""
+    folder = scratch / "empty-adapter"
+    folder.mkdir(exist_ok=True)
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_model.safetensors").write_bytes(_encode_header({}))
+    return folder
+
+
+def _encode_header(tensors: dict[str, Any]) -> bytes:
+    header = json.dumps(tensors).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header
 
 
 def _shard_names(folder: Path) -> list[str]:
@@ -91,10 +106,8 @@ def _header(shard: Path) -> tuple[int, dict[str, Any]]:
 
 def _write_head(target: Path, shard: Path, data_start: int, embedding: dict[str, Any]) -> None:
     begin, end = embedding["data_offsets"]
-    header = json.dumps({HEAD: embedding | {"data_offsets": [0, end - begin]}}).encode()
-    header += b" " * (-len(header) % 8)
     with shard.open("rb") as source, target.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(_encode_header({HEAD: embedding | {"data_offsets": [0, end - begin]}}))
         source.seek(data_start + begin)
         for offset in range(begin, end, COPY_BLOCK_BYTES):
             file.write(source.read(min(COPY_BLOCK_BYTES, end - offset)))

@@ -111,6 +111,7 @@ class Launcher:
 
     def env(self, assignment: Assignment, inherited: Mapping[str, str]) -> dict[str, str]:
         env = {**inherited, "VLLM_SERVER_DEV_MODE": "1", "PYTHONUNBUFFERED": "1"}
+        env.pop("VLLM_API_KEY", None)  # meant for some other server; it would lock us out
         slots = self.slots_of(assignment)
         env["CUDA_VISIBLE_DEVICES"] = ",".join(slot.cuda_id for slot in slots if slot.cuda_id)
         if any(slot.nvml_index is not None for slot in slots):

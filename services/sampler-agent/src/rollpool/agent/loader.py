@@ -16,6 +16,7 @@ from rollpool.agent.profile import Profile
 UNTOUCHED_LABEL = "default"
 BASE_LABEL = "rollpool-base-"
 CHANGING_LABEL = "rollpool-changing"
+EMPTY_ADAPTER = "rollpool-no-adapter"
 
 
 class NeedsRestart(Exception):
@@ -31,6 +32,8 @@ class Loader:
     attached: bool
     # Different for every load, so that a restart or somebody else's load shows.
     label: str = ""
+    # What a call names as its model to sample with no adapter.
+    plain_name: str = ""
 
     async def join(self) -> bool:
         """Wakes the engine and drops its adapters. Says whether it holds the base weights."""
@@ -44,6 +47,13 @@ class Loader:
             return False
         await self._commit(BASE)
         return True
+
+    async def prepare_plain_calls(self) -> None:
+        """On a CPU, vLLM applies the adapter in its last slot to calls that name none."""
+        self.plain_name = self.profile.facts.served_name
+        if self.profile.device_type == "cpu" and self.profile.facts.max_loras:
+            await self.control.load_adapter(EMPTY_ADAPTER, str(folders.empty_adapter(self.scratch)))
+            self.plain_name = EMPTY_ADAPTER
 
     async def sleep(self) -> None:
         self.label = ""
@@ -99,7 +109,7 @@ class Loader:
                     "cannot be put back on its base weights: restart it"
                 )
             return model
-        if self.attached and self.profile.device_type != "cpu":
+        if self.attached and self.profile.device_type not in ("", "cpu"):
             # It may be on another machine, which sees neither our scratch folder nor our cache.
             return str(base) if self.profile.revision else model
         try:

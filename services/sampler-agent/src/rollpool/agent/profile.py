@@ -19,6 +19,7 @@ _MODE_NAMES = {mode: name for name, mode in _LOGPROBS_MODES.items()}
 _KV_ROLES = {
     "kv_producer": resources.REPLICA_MODE_PREFILL,
     "kv_consumer": resources.REPLICA_MODE_DECODE,
+    "kv_both": resources.REPLICA_MODE_UNSPECIFIED,  # it can take any part
 }
 
 
@@ -29,7 +30,7 @@ class Profile:
     lora_refusal: str = ""
     mode: resources.ReplicaMode.ValueType = resources.REPLICA_MODE_PLAIN
     revision: str = ""
-    device_type: str = "cpu"
+    device_type: str = ""
     sleep_mode: bool = False
     max_logprobs: int = DEFAULT_MAX_LOGPROBS  # negative for no limit
     kv_connector: str = ""
@@ -94,7 +95,7 @@ def read_profile(
         lora_refusal=_needs(*missing_for_lora),
         mode=_KV_ROLES.get(transfer.get("kv_role", ""), resources.REPLICA_MODE_PLAIN),
         revision=settings.get("revision") or "",
-        device_type=(config.get("device_config") or {}).get("device_type") or "cpu",
+        device_type=(config.get("device_config") or {}).get("device_type") or "",
         sleep_mode=bool(settings.get("enable_sleep_mode")),
         max_logprobs=settings.get("max_logprobs", DEFAULT_MAX_LOGPROBS),
         kv_connector=transfer.get("kv_connector") or "",

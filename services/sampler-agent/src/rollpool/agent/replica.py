@@ -96,15 +96,14 @@ class Replica:
         if refusal := self._refusal_of(attempt):
             return self._ledger.note(record, News(end=work.ATTEMPT_END_REFUSED, error=refusal))
         assert self.loader is not None
-        profile = self.loader.profile
+        model = attempt.digest if self.lora and attempt.digest else self.loader.plain_name
         try:
-            call = prompt.call(attempt, profile, lora=self.lora)
+            call = prompt.call(attempt, self.loader.profile, model)
         except Rejected as error:
             return self._ledger.note(record, News(end=work.ATTEMPT_END_REJECTED, error=str(error)))
         if call is None:
             return self._ledger.note(record, NOTHING_LEFT)
-        answer = Answer(call, self.loader.label, profile.facts.vocab_size)
-        return self.generation.start(record, call, answer)
+        return self.generation.start(record, call, Answer(call, self.loader.label))
 
     def report(self) -> work.ReplicaReport:
         report = work.ReplicaReport(

@@ -220,6 +220,7 @@ class Supervisor:
 
     async def _join(self, loader: Loader) -> None:
         on_base = await loader.join()
+        await loader.prepare_plain_calls()
         self._replica.new_load()
         self._replica.holdings.reset(on_base=on_base)
         self._show_holdings()

@@ -28,11 +28,12 @@ async def sync_forever(node: Node, addresses: list[str]) -> None:
     complaints: dict[str, str] = {}
     for address in itertools.cycle(addresses):
         async with open_channel(address) as channel:
-            call: Any = ControlServiceStub(channel).SyncNode()
+            stub: Any = ControlServiceStub(channel)  # its types know no `read` and `write`
+            call = stub.SyncNode()
             reporting = asyncio.create_task(_report(node, call))
             try:
                 response = await asyncio.wait_for(call.read(), FIRST_ANSWER_TIMEOUT_S)
-                while response is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                while response is not grpc.aio.EOF:
                     complaints.clear()
                     node.assign(response.assignments)
                     response = await call.read()

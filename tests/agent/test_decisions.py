@@ -1,0 +1,145 @@
+"""The cores that keep attempts, choose loads and judge health."""
+
+from rollpool.agent.answers import News
+from rollpool.agent.health import Backoff, StallClock, read_load
+from rollpool.agent.holdings import Holdings, Step
+from rollpool.agent.ledger import Ledger
+from rollpool.agent.process import own_error
+from rollpool.internal.v1 import work_pb2 as work
+from rollpool.v1.sampling_pb2 import Sequence
+
+
+def tokens(*ids):
+    return News(Sequence(token_ids=ids).SerializeToString(), len(ids))
+
+
+def told(ledger, response=None):
+    response = response or work.WorkResponse()
+    ledger.tell(response)
+    return [(list(Sequence.FromString(p.tokens).token_ids), p.end) for p in response.progress]
+
+
+def ledger_with_attempt():
+    ledger = Ledger(lambda: None)
+    return ledger, ledger.add(work.Start(deadline_unix_ms=100), work.Attempt(id=1))
+
+
+def test_a_reader_hears_each_token_once_and_a_new_reader_hears_them_all():
+    ledger, record = ledger_with_attempt()
+    ledger.note(record, tokens(1))
+    ledger.note(record, tokens(2))
+    assert told(ledger) == [([1, 2], 0)]
+    assert told(ledger) == []
+    ledger.note(record, tokens(3))
+    assert told(ledger, ledger.open(2)) == [([1, 2, 3], 0)]
+    assert ledger.open(1) == work.WorkResponse(superseded_by_epoch=2)
+
+
+def test_an_attempt_starts_once_and_ends_once_and_a_spoiled_one_keeps_no_token():
+    ledger, record = ledger_with_attempt()
+    assert ledger.add(work.Start(), work.Attempt(id=1)) is None
+    ledger.note(record, tokens(1))
+    ledger.note(record, News(end=work.ATTEMPT_END_SPOILED))
+    ledger.note(record, News(end=work.ATTEMPT_END_LOST))
+    assert told(ledger, ledger.open(1)) == [([], work.ATTEMPT_END_SPOILED)]
+
+
+def test_nothing_more_is_said_of_a_forgotten_attempt():
+    ledger, record = ledger_with_attempt()
+    assert (ledger.overdue(99), ledger.overdue(100)) == ([], [1])
+    ledger.note(record, tokens(1))
+    ledger.forget(1)
+    ledger.note(record, tokens(2))
+    assert told(ledger) == []
+
+
+def holding(*digests, lora=False):
+    holdings = Holdings(lora)
+    holdings.reset(on_base=True)
+    holdings.want((digest, f"/{digest}") for digest in digests)
+    while step := holdings.next_step(0, ()):
+        holdings.begin(step)
+        holdings.done(step)
+    return holdings
+
+
+def test_full_weights_wait_for_running_attempts_and_nothing_is_claimed_during_the_load():
+    holdings = holding("r1")
+    holdings.want([("r2", "/r2")])
+    assert holdings.next_step(0, {"r1"}) is None
+    holdings.begin(holdings.next_step(0, ()))
+    holdings.want([])
+    assert (holdings.held, holdings.needed()) == ({}, ["r1", "r2"])
+
+
+def test_a_failed_load_goes_back_to_the_last_good_weights_and_then_to_the_base():
+    holdings = holding("r1")
+    holdings.want([("r2", "/r2")])
+    tried = []
+    for _ in range(3):
+        tried.append(holdings.next_step(0, ()))
+        holdings.begin(tried[-1])
+        holdings.failed(tried[-1], "broken", 0)
+    assert [step.digest for step in tried] == ["r2", "r1", ""]
+
+
+def test_an_error_is_reported_after_bounded_tries_and_lasts_while_the_weights_are_wanted():
+    for late, tries in ((False, 3), (True, 41)):
+        holdings, now, count = holding(lora=True), 0, 0
+        holdings.want([("a", "/a")])
+        while not holdings.errors():
+            holdings.failed(holdings.next_step(now, ()), "broken", now, late=late)
+            assert holdings.next_step(now, ()) is None
+            now, count = holdings.next_retry_at(now), count + 1
+        assert (count, holdings.errors()) == (tries, {"a": "broken"})
+        holdings.want([])
+        assert not holdings.errors()
+
+
+def test_one_late_adapter_does_not_hold_up_the_next():
+    holdings = holding(lora=True)
+    holdings.want([("a", "/a"), ("b", "/b")])
+    holdings.failed(holdings.next_step(0, ()), "missing", 0, late=True)
+    assert holdings.next_step(0, ()) == Step("add", "b", "/b")
+
+
+def test_hundreds_of_adapters_leave_only_the_newest_and_the_one_in_use():
+    holdings = holding("0", lora=True)
+    for number in range(1, 300):
+        holdings.want([(str(number), "/path")])
+        while step := holdings.next_step(0, {"0"}):
+            holdings.begin(step)
+            holdings.done(step)
+    assert holdings.needed() == ["0", "299"]
+
+
+def test_restarts_back_off_until_an_engine_has_served_for_a_while():
+    backoff = Backoff()
+    assert [backoff.delay_s(1) for _ in range(9)] == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30]
+    assert backoff.delay_s(60) == 0.25
+
+
+def test_only_busy_time_without_a_token_adds_up_to_a_stall():
+    clock = StallClock(10)
+    ticks = [(True, 0), (True, 0), (True, 1), (True, 1), (False, 1), (False, 1), (True, 1)]
+    assert [clock.stalled(6, busy, (count,)) for busy, count in ticks] == [False] * 6 + [True]
+
+
+def test_load_adds_up_over_ranks_and_is_absent_without_metrics():
+    load = read_load(
+        b'vllm:num_requests_waiting{engine="0",model_name="a} b"} 2.0\n'
+        b'vllm:num_requests_waiting{engine="1"} 3.0\n'
+        b'vllm:num_requests_waiting_by_reason{reason="capacity"} 5.0\n'
+        b"vllm:generation_tokens_total 1.5e+06\n"
+    )
+    assert (load.waiting_sequences, load.generated_tokens) == (5, 1_500_000)
+    assert read_load(b'{"detail":"Not Found"}') is None
+
+
+def test_an_engines_own_error_is_the_cause_and_not_its_echo():
+    output = (
+        "\x1b[1m(EngineCore pid=7)\x1b[0m torch.OutOfMemoryError: CUDA out of memory.\n"
+        "(APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.\n"
+    )
+    assert own_error(output) == "torch.OutOfMemoryError: CUDA out of memory."
+    assert own_error("loading\nno space left\n") == "no space left"
