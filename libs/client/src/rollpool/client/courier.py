@@ -106,7 +106,18 @@ class Courier:
                 return RequestStatus("unsent", obstacle.reason.lower(), obstacle.message)
             return RequestStatus("unsent", "sending", "it is on its way to a dispatcher")
         request = pb.GetRequestRequest(request_id=request_id, **self.job)
-        return read_status(await self.dispatchers.call("GetRequest", request))
+        try:
+            return read_status(await self.dispatchers.call("GetRequest", request))
+        except RollpoolError as error:
+            if entry is None:
+                raise
+            if entry.done:
+                return RequestStatus("done")
+            if error.reason == "REQUEST_NOT_FOUND" and entry.request.job_id:
+                return RequestStatus("unsent", "lost", "Redis has lost it; it will be sent again")
+            if not can_retry(error):
+                raise
+            return RequestStatus("waiting", error.reason.lower(), error.message)
 
     async def timed_out(self, request_id: str, timeout: float | None) -> WaitTimeout:
         try:

@@ -29,8 +29,9 @@ _FIRST_RETRY_S = 0.05
 _LONGEST_RETRY_S = 1.0
 # What gRPC itself gives when a connection breaks or a server stops in mid-call.
 _TRANSPORT_REASONS = frozenset({"UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"})
-# How gRPC words an exception in a handler, which trying again would only repeat.
+# How gRPC words an exception in a handler. One may be a race; this many in a row would only go on.
 _HANDLER_FAULT = "Unexpected "
+_MAX_HANDLER_FAULTS = 5
 
 
 def can_retry(error: RollpoolError) -> bool:
@@ -70,6 +71,7 @@ class Peer(Generic[Stub]):
         self.stub = make_stub(self.channel)
         self.calls: set[Any] = set()
         self.failed_at = -_AVOID_S
+        self.faults = 0
         self._health: Any = health_pb2_grpc.HealthStub(self.channel)
 
     async def probe(self) -> bool | None:
@@ -118,9 +120,8 @@ class Peers(Generic[Stub]):
             yield
         except grpc.RpcError as failure:
             error = from_rpc(failure)
-            broken = error.reason in _TRANSPORT_REASONS and not error.message.startswith(
-                _HANDLER_FAULT
-            )
+            peer.faults = peer.faults + 1 if error.message.startswith(_HANDLER_FAULT) else 0
+            broken = error.reason in _TRANSPORT_REASONS and peer.faults < _MAX_HANDLER_FAULTS
             if broken or (error.reason == "DEADLINE_EXCEEDED" and call.time_remaining() == 0):
                 error = self._silent(peer, error.message)
             if error.code is grpc.StatusCode.UNAVAILABLE:
@@ -131,6 +132,8 @@ class Peers(Generic[Stub]):
             if task is None or task.cancelling():
                 raise
             raise self._silent(peer, "it ignores health checks") from None
+        else:
+            peer.faults = 0
         finally:
             peer.calls.discard(call)
             call.cancel()

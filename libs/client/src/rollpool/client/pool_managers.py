@@ -15,7 +15,7 @@ from rollpool.common.errors import RollpoolError, invalid, unavailable
 from rollpool.v1.pool_pb2_grpc import PoolServiceStub
 
 # Until a pool-manager has answered once, silence most likely means a wrong address.
-_FIRST_CONTACT_S = 3.0
+_FIRST_CONTACT_S = 5.0
 _FIRST_CONTACT_POLL_S = 0.1
 # After that it most likely means a restart or a failover.
 OUTAGE_PATIENCE_S = 120.0

@@ -1,0 +1,96 @@
+"""`status`, `sample` and `publish` against the real services."""
+
+import json
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from rollpool.cli.main import rollpool
+from tests.support.models import adapter, micro_model
+from tests.support.waiting import wait_until
+
+JOB = "[bold]a job[/nothing] :smile:\x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def job(stack):
+    job = stack.client().create_job(JOB, micro_model(), "lora")
+    job.wait_ready(timeout=60)
+    return job
+
+
+@pytest.fixture
+def run(stack):
+    def run(*arguments, **env):
+        env["ROLLPOOL_POOL_MANAGER"] = stack.address
+        return CliRunner().invoke(rollpool, list(map(str, arguments)), env=env)
+
+    return run
+
+
+def test_sample_prints_what_the_client_gets(run, job):
+    result = job.sample([20, 21, 22], n=2, max_tokens=5, seed=0, ignore_eos=True).result(20)
+    expected = [sequence.token_ids.tolist() for sequence in result.sequences]
+    arguments = ("sample", JOB, "20,21", "22", "-n", 2, "--seed", 0, "--ignore-eos")
+    lines = run(*arguments, "--max-tokens", 5).stdout.splitlines()
+    assert [list(map(int, line.split())) for line in lines] == expected
+    printed = json.loads(run(*arguments, "--json", ROLLPOOL_MAX_TOKENS="5").stdout)
+    assert [sequence["token_ids"] for sequence in printed["sequences"]] == expected
+    assert printed["sequences"][0]["logprobs"] == result.sequences[0].logprobs.tolist()
+
+
+def test_status_shows_a_published_revision_and_keeps_names_as_text(run, job):
+    assert "Published [red]" in run("publish", JOB, "[red]", adapter(micro_model(), 1)).stdout
+    shown = run("status").stdout
+    assert r"[bold]a job[/nothing] :smile:\x1b[2J" in shown
+    assert "base, [red]" in shown
+    assert "ready" in shown
+    (listed,) = json.loads(run("status", "--json").stdout)["jobs"]
+    assert listed["job_id"] == JOB
+    assert [revision["name"] for revision in listed["revisions"]] == ["base", "[red]"]
+
+
+def test_status_shows_why_requests_wait(run, stack):
+    stuck = stack.client().create_job("stuck", micro_model(), "full", gpus_per_replica=64)
+    stuck.sample([20], n=3)
+
+    def backlog():
+        pools = json.loads(run("status", "--json").stdout)["pools"]
+        found = next(pool for pool in pools if pool["pool_id"] == stuck.pool_id).get("backlog", {})
+        return found.get("waiting_sequences") and found
+
+    found = wait_until(backlog)
+    assert found["pending_requests"] == 1
+    ((reason, count),) = found["waiting_sequences"].items()
+    assert count == 3
+    assert f"3 sequences wait for: {reason}" in run("status").stdout
+    stuck.delete()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["sample", "nobody", "1"], "nobody"),
+        (["sample", JOB], "token ids or with --text"),
+        (["sample", JOB, "hello"], "not a token id"),
+        (["sample", JOB, "999999"], "999999"),
+        (["sample", JOB, "20", "--temperature", "nan"], "temperature"),
+        (["publish", JOB, "step-2", "no such folder"], "no such folder"),
+        (["status", "--pool-manager", "nowhere"], "HOST:PORT"),
+    ],
+)
+def test_a_failure_is_one_line(run, job, arguments, words):
+    outcome = run(*arguments)
+    assert outcome.exit_code == 1
+    (line,) = outcome.stderr.splitlines()
+    assert line.startswith("Error: ")
+    assert words in line
+
+
+def test_every_flag_has_its_variable():
+    context = click.Context(rollpool)
+    commands = [rollpool.get_command(context, name) for name in rollpool.list_commands(context)]
+    options = [p for command in commands for p in command.params if isinstance(p, click.Option)]
+    assert len(options) > 30
+    assert [each.name for each in options if not str(each.envvar).startswith("ROLLPOOL_")] == []

@@ -1,0 +1,124 @@
+"""`rollpool up` and `rollpool demo` as a user runs them, and what is left when they end."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import sys
+
+import psutil
+import pytest
+
+from rollpool import Client
+from rollpool.cli.child import Child, free_port
+from tests.support.models import adapter, micro_model, tiny_model
+from tests.support.waiting import wait_until
+
+SIM = ["--engine", "sim", "--engine-arg=--sim-instant", "--devices", "1"]
+SHORT = {"max_tokens": 4, "ignore_eos": True}
+
+
+@pytest.fixture
+def rollpool(tmp_path):
+    """Starts the command. Every process that comes of it inherits a mark."""
+    with contextlib.ExitStack() as cleanup:
+
+        def start(*arguments):
+            command = [sys.executable, "-m", "rollpool.cli", *map(str, arguments)]
+            env = {**os.environ, "TEST_MARK": str(tmp_path), "COLUMNS": "200"}
+            child = Child("rollpool", command, tmp_path / f"{free_port()}.log", env)
+            child.start()
+            cleanup.callback(lambda: print(child.output()))
+            cleanup.callback(child.stop)
+            return child
+
+        yield start
+
+
+@pytest.fixture
+def up(rollpool, tmp_path):
+    def start(*flags, data_dir=tmp_path / "data 100%"):
+        ports = ["--listen", "127.0.0.1:0", "--dispatcher-listen", "127.0.0.1:0"]
+        return rollpool("up", "--data-dir", data_dir, *ports, *SIM, *flags)
+
+    return start
+
+
+def marked(tmp_path):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == str(tmp_path):
+                found.append(process)
+    return found
+
+
+def sample(address, **options):
+    with Client(address) as client:
+        job = client.create_job("job", micro_model(), "lora")
+        return job.sample([20], **SHORT, **options).result(60)
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, 9))],
+)
+def test_no_process_is_left_however_up_is_ended(up, tmp_path, number):
+    running = up()
+    assert sample(running.wait_for_address()).revision == "base"
+    assert any("rollpool.engine" in process.cmdline() for process in marked(tmp_path))
+    os.killpg(running.pid, number)
+    assert running.wait(30) == (-9 if number == signal.SIGKILL else 0)
+    wait_until(lambda: not marked(tmp_path))
+    assert "Traceback" not in running.output()
+
+
+@pytest.mark.slow
+def test_state_survives_a_restart_and_a_second_up_is_refused(up, tmp_path):
+    data_dir = tmp_path / ("too long for a socket " * 5)
+    first = up(data_dir=data_dir)
+    with Client(first.wait_for_address()) as client:
+        client.create_job("job", micro_model(), "lora").publish("step-1", adapter(micro_model(), 1))
+    before = sample(first.wait_for_address(), request_id="kept")
+    second = up(data_dir=data_dir)
+    assert second.wait(30) == 1
+    assert re.fullmatch(r"Error: another `rollpool up` uses .*\n", second.output())
+    first.stop()
+    address = up(data_dir=data_dir).wait_for_address()
+    assert sample(address, request_id="kept").seed == before.seed
+    assert sample(address).revision == "step-1"
+
+
+@pytest.mark.slow
+def test_services_that_die_are_restarted(up):
+    running = up()
+    address = running.wait_for_address()
+    children = psutil.Process(running.pid).children()
+    services = [child for child in children if "watchdog" not in " ".join(child.cmdline())]
+    assert len(services) == 4
+    with Client(address) as client:
+        assert client.list_jobs() == []
+        for service in services:
+            service.kill()
+        job = client.create_job("job", micro_model(), "lora")
+        assert job.sample([20], **SHORT).result(60).revision == "base"
+    assert running.output().count("restarting it") == 4
+
+
+def test_a_taken_port_is_one_line_and_leaves_no_process(up, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        failed = up("--listen", f"127.0.0.1:{taken.getsockname()[1]}")
+        assert failed.wait(60) == 1
+    assert re.fullmatch(r"Error: pool-manager did not start: cannot listen .*\n", failed.output())
+    wait_until(lambda: not marked(tmp_path))
+
+
+@pytest.mark.slow
+def test_the_demo_shows_every_answer_and_leaves_no_process(rollpool, tmp_path):
+    demo = rollpool("demo", "--model", tiny_model(), "--engine", "sim")
+    assert demo.wait(120) == 0
+    assert "on 2 sim replicas" in demo.output()
+    assert len(re.findall(r" -\d+\.\d +base", demo.output())) == 16
+    assert "tokens per second" in demo.output()
+    wait_until(lambda: not marked(tmp_path))
