@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, cast
+
 import grpc
+
+from rollpool.common.credentials import NO_CREDENTIALS, Credentials
 
 KEEPALIVE_MS = 10_000
 
@@ -27,5 +32,38 @@ _CHANNEL_OPTIONS = (
 )
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+def open_channel(address: str, credentials: Credentials = NO_CREDENTIALS) -> grpc.aio.Channel:
+    if credentials.uses_tls:
+        channel = grpc.aio.secure_channel(address, credentials.for_channel(), _CHANNEL_OPTIONS)
+    else:
+        channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    if credentials.token:
+        return cast("grpc.aio.Channel", _WithToken(channel, credentials.token))
+    return channel
+
+
+class _WithToken:
+    """Adds a token to every call. gRPC's call credentials need TLS, which loopback need not have,
+    and its interceptors cost a task for each call."""
+
+    def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
+        self._channel = channel
+        self._authorization = "authorization", f"Bearer {token}"
+
+    async def __aenter__(self) -> _WithToken:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._channel.close(None)
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._channel, name)
+        if name not in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+            return attribute
+        return lambda *args, **options: self._authorized(attribute(*args, **options))
+
+    def _authorized(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, metadata: Any = None, **options: Any) -> Any:
+            return method(*args, metadata=(self._authorization, *(metadata or ())), **options)
+
+        return call

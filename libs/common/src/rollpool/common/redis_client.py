@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import grpc
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel
 from redis.backoff import NoBackoff
 
+from rollpool.common.credentials import NO_CREDENTIALS, Credentials
 from rollpool.common.errors import RollpoolError, invalid, unavailable
 
 log = logging.getLogger(__name__)
@@ -29,25 +33,64 @@ REDIS_DOWN = (
 
 # Longer than any blocking read that the services make, and than writing the largest result.
 _SOCKET_TIMEOUT_S = 30.0
+_CONNECT_TIMEOUT_S = 2.0
 # Each pool's reader holds two connections. Callers beyond this wait; the stock pool would raise.
 _MAX_CONNECTIONS = 1024
 
 
-def open_redis(url: str) -> Redis:
-    """Commands are never repeated behind the caller's back, since only it knows if that is safe."""
+def open_redis(url: str, credentials: Credentials = NO_CREDENTIALS) -> Redis:
+    """Commands are never repeated behind the caller's back, since only it knows if that is safe.
+
+    With rediss:// the service's own TLS files are used, unless the URL's query names others.
+    """
+    options: dict[str, Any] = {
+        "socket_timeout": _SOCKET_TIMEOUT_S,
+        "socket_connect_timeout": _CONNECT_TIMEOUT_S,
+        "protocol": 2,
+        "retry": Retry(NoBackoff(), 0),
+    }
+    if url.startswith("rediss"):
+        files = credentials.tls_ca, credentials.tls_cert, credentials.tls_key
+        names = "ssl_ca_certs", "ssl_certfile", "ssl_keyfile"
+        options |= {name: str(path) for name, path in zip(names, files, strict=True) if path}
+        options["ssl_check_hostname"] = True
     try:
+        if url.startswith(("redis+sentinel://", "rediss+sentinel://")):
+            return _through_sentinels(url, options)
         pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=_MAX_CONNECTIONS,
-            timeout=_SOCKET_TIMEOUT_S,
-            socket_timeout=_SOCKET_TIMEOUT_S,
-            socket_connect_timeout=5.0,
-            protocol=2,
-            retry=Retry(NoBackoff(), 0),
+            url, max_connections=_MAX_CONNECTIONS, timeout=_SOCKET_TIMEOUT_S, **options
         )
-    except ValueError as error:
-        raise invalid(f"--redis-url is not valid: {error}") from None
+    except ValueError:  # its text may quote the password
+        raise invalid(
+            "--redis-url must be redis[s]://[USER:PASSWORD@]HOST:PORT[/DB], unix://PATH or "
+            "redis[s]+sentinel://[USER:PASSWORD@]HOST:PORT,HOST:PORT/PRIMARY_NAME"
+        ) from None
     return Redis.from_pool(pool)
+
+
+def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
+    """The password is the primary's; `?sentinel_password=` gives the sentinels' own."""
+    parts = urlsplit(url)
+    login, _, hosts = parts.netloc.rpartition("@")
+    username, _, password = (unquote(text) or None for text in login.partition(":"))
+    addresses = [host.rpartition(":") for host in hosts.split(",")]
+    query, name = dict(parse_qsl(parts.query)), unquote(parts.path.strip("/"))
+    if not name:
+        raise ValueError
+    asking = {
+        "password": query.pop("sentinel_password", None),
+        "socket_timeout": _CONNECT_TIMEOUT_S,
+    }
+    options |= query | ({"ssl": True} if parts.scheme.startswith("rediss") else {})
+    sentinel: Any = Sentinel
+    sentinels = sentinel(
+        [(host.strip("[]"), int(port)) for host, _, port in addresses],
+        sentinel_kwargs=options | asking,
+    )
+    primary: Redis = sentinels.master_for(
+        name, username=username, password=password, max_connections=_MAX_CONNECTIONS, **options
+    )
+    return primary
 
 
 def redis_unavailable(error: Exception) -> RollpoolError:

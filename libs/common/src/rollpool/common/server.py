@@ -1,4 +1,4 @@
-"""A gRPC server with reflection and health, which turns a RollpoolError into its status."""
+"""A gRPC server with reflection and health, which admits callers and reports RollpoolErrors."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from rollpool.common.access import OPEN, Access, current_caller
 from rollpool.common.channels import KEEPALIVE_MS, TRANSPORT_OPTIONS
 from rollpool.common.errors import RollpoolError, invalid, to_status
 
@@ -35,13 +36,19 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 class Server:
     """Binds when it is made, so that `address` is known before anything is served."""
 
-    def __init__(self, listen: str) -> None:
+    def __init__(self, listen: str, access: Access = OPEN) -> None:
         host, _, port = listen.rpartition(":")
         if not host or not port.isdecimal() or int(port) > 65535:
             raise invalid(f"--listen must be HOST:PORT, not {listen!r}")
+        access.check_listen(host)
+        self._access = access
         self._server = grpc.aio.server(options=_SERVER_OPTIONS)
         try:
-            bound_port = self._server.add_insecure_port(listen)
+            if access.credentials.tls_cert:
+                tls = access.credentials.for_server(mutual=access.mutual_tls)
+                bound_port = self._server.add_secure_port(listen, tls)
+            else:
+                bound_port = self._server.add_insecure_port(listen)
         except RuntimeError:
             raise invalid(
                 f"cannot listen on {listen}: the port is taken or the host is not this machine's",
@@ -55,7 +62,7 @@ class Server:
 
     def add(self, name: str, register: Callable[[Any, Any], None], servicer: object) -> None:
         """Serves the service of this full name; `register` is its `add_…Servicer_to_server`."""
-        register(_Guarded(servicer), self._server)
+        register(_Guarded(name, servicer, self._access), self._server)
         self._names.append(name)
 
     async def start(self) -> None:
@@ -74,11 +81,20 @@ class Server:
         await self._server.stop(grace_s)
 
 
-class _Guarded:
-    """A servicer whose handlers may raise RollpoolError."""
+def metadata_value(context: Context, key: str) -> str:
+    return next((str(v) for k, v in context.invocation_metadata() or () if k == key), "")
 
-    def __init__(self, servicer: object) -> None:
-        self._servicer = servicer
+
+class _Guarded:
+    """A servicer whose handlers run only for admitted callers, and may raise RollpoolError."""
+
+    def __init__(self, service: str, servicer: object, access: Access) -> None:
+        self._service, self._servicer, self._access = service, servicer, access
+
+    def _admit(self, method: str, context: Context) -> None:
+        if self._access.callers is not None:
+            authorization = metadata_value(context, "authorization")
+            current_caller.set(self._access.admit(self._service, method, authorization))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         handler = getattr(self._servicer, name)
@@ -86,6 +102,7 @@ class _Guarded:
         @functools.wraps(handler)
         async def answer(request: Any, context: Any) -> Any:
             try:
+                self._admit(name, context)
                 return await handler(request, context)
             except RollpoolError as error:
                 await context.abort(*to_status(error))
@@ -94,6 +111,7 @@ class _Guarded:
         async def stream(request: Any, context: Any) -> AsyncIterator[Any]:
             responses = handler(request, context)
             try:
+                self._admit(name, context)
                 async for response in responses:
                     yield response
             except RollpoolError as error:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import signal
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import uvloop
 
+from rollpool.common.access import Access, read_tokens
+from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,7 +47,10 @@ def advertise_flag() -> Callable[[F], F]:
 
 def redis_flag() -> Callable[[F], F]:
     return flag(
-        "--redis-url", default="redis://127.0.0.1:6379", metavar="URL", help="Redis 7.0 or newer."
+        "--redis-url",
+        default="redis://127.0.0.1:6379",
+        metavar="URL",
+        help="Redis 7.0 or newer: redis://, rediss://, unix:// or redis+sentinel://.",
     )
 
 
@@ -54,6 +61,44 @@ def pool_manager_flag() -> Callable[[F], F]:
         metavar="HOST:PORT",
         help="The pool-manager's address, or several separated by commas.",
     )
+
+
+def _file_flag(name: str, text: str) -> Callable[[F], F]:
+    return flag(name, type=click.Path(exists=True, dir_okay=False, path_type=Path), help=text)
+
+
+def credential_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `credentials`, with which it calls the services."""
+
+    @flag("--token", default="", help="The token to call with. Its variable keeps it out of `ps`.")
+    @_file_flag("--tls-ca", "Call over TLS, trusting certificates signed by this one (PEM).")
+    @_file_flag("--tls-cert", "This side's own certificate (PEM).")
+    @_file_flag("--tls-key", "The key of --tls-cert (PEM).")
+    @functools.wraps(command)
+    def collect(token: str, tls_ca: Path, tls_cert: Path, tls_key: Path, **others: Any) -> None:
+        try:
+            command(credentials=Credentials(token.strip(), tls_ca, tls_cert, tls_key), **others)
+        except RollpoolError as error:
+            raise click.ClickException(error.message) from None
+
+    return collect
+
+
+def access_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `access`: its own credentials, and whom it admits."""
+
+    @credential_flags
+    @_file_flag("--tokens-file", "Admit only these callers: a YAML list of name, role and token.")
+    @flag("--mutual-tls", is_flag=True, help="Admit only callers with a certificate of --tls-ca.")
+    @flag("--insecure", is_flag=True, help="Listen off loopback even without credentials.")
+    @functools.wraps(command)
+    def collect(
+        credentials: Credentials, tokens_file: Path, mutual_tls: bool, insecure: bool, **others: Any
+    ) -> None:
+        callers = read_tokens(tokens_file) if tokens_file else None
+        command(access=Access(credentials, callers, mutual_tls, insecure), **others)
+
+    return collect
 
 
 def announce(service: str, address: str) -> None:

@@ -167,6 +167,7 @@ class Job(google.protobuf.message.Message):
     MIX_GPU_PRODUCTS_FIELD_NUMBER: builtins.int
     PENDING_REQUESTS_FIELD_NUMBER: builtins.int
     REWINDS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     """The name that the trainer chose."""
     uid: builtins.str
@@ -203,6 +204,8 @@ class Job(google.protobuf.message.Message):
     """Its requests without a result, as the pool's reader last reported."""
     rewinds: builtins.int
     """How many times it has been rewound."""
+    owner: builtins.str
+    """The name of the token that created it; empty where there are no tokens."""
     @property
     def colocate(self) -> global___Colocation:
         """The devices that it shares with its trainer, if any."""
@@ -239,9 +242,10 @@ class Job(google.protobuf.message.Message):
         mix_gpu_products: builtins.bool = ...,
         pending_requests: builtins.int = ...,
         rewinds: builtins.int = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["colocate", b"colocate", "create_time", b"create_time", "expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["base_model", b"base_model", "colocate", b"colocate", "create_time", b"create_time", "decode_replicas", b"decode_replicas", "expire_time", b"expire_time", "gpus_per_replica", b"gpus_per_replica", "job_id", b"job_id", "keep_revisions", b"keep_revisions", "latest_revision", b"latest_revision", "lease_s", b"lease_s", "logprobs", b"logprobs", "max_context", b"max_context", "max_lora_rank", b"max_lora_rank", "mix_gpu_products", b"mix_gpu_products", "pending_requests", b"pending_requests", "pool_id", b"pool_id", "prefill_replicas", b"prefill_replicas", "rewinds", b"rewinds", "sampler_replicas", b"sampler_replicas", "tuning", b"tuning", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base_model", b"base_model", "colocate", b"colocate", "create_time", b"create_time", "decode_replicas", b"decode_replicas", "expire_time", b"expire_time", "gpus_per_replica", b"gpus_per_replica", "job_id", b"job_id", "keep_revisions", b"keep_revisions", "latest_revision", b"latest_revision", "lease_s", b"lease_s", "logprobs", b"logprobs", "max_context", b"max_context", "max_lora_rank", b"max_lora_rank", "mix_gpu_products", b"mix_gpu_products", "owner", b"owner", "pending_requests", b"pending_requests", "pool_id", b"pool_id", "prefill_replicas", b"prefill_replicas", "rewinds", b"rewinds", "sampler_replicas", b"sampler_replicas", "tuning", b"tuning", "uid", b"uid"]) -> None: ...
 
 global___Job = Job
 

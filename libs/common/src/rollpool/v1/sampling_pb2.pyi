@@ -236,7 +236,7 @@ class SamplingParams(google.protobuf.message.Message):
     max_tokens: builtins.int
     """The most tokens to make; unset fills the context. Zero, with prompt_logprobs, only scores."""
     temperature: builtins.float
-    """Divides the logits; 0 is greedy, 1 if unset."""
+    """Divides the logits; 0 is greedy, otherwise from 0.01 to 2, and 1 if unset."""
     top_p: builtins.float
     """Keeps the likeliest tokens up to this total probability, in (0, 1]."""
     top_k: builtins.int

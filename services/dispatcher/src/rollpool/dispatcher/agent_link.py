@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 
 from rollpool.common.channels import open_channel
+from rollpool.common.credentials import Credentials
 from rollpool.dispatcher.core.pool import PoolCore
 from rollpool.dispatcher.store.stream import LeaseLost
 from rollpool.internal.v1.work_pb2 import Open, WorkRequest, WorkResponse
@@ -26,15 +27,20 @@ _RETRY_S = 0.1
 
 class AgentLink:
     def __init__(
-        self, address: str, hello: Open, core: PoolCore, changed: Callable[[], None]
+        self,
+        address: str,
+        credentials: Credentials,
+        hello: Open,
+        core: PoolCore,
+        changed: Callable[[], None],
     ) -> None:
         self._address, self._hello, self._core, self._changed = address, hello, core, changed
         self._call: grpc.aio.StreamStreamCall[WorkRequest, WorkResponse] | None = None
-        self._silent_s = 0.0
+        self._credentials, self._silent_s = credentials, 0.0
         self.due = asyncio.Event()  # the outbox may have a message for this agent
 
     async def run(self) -> None:
-        async with open_channel(self._address) as channel:
+        async with open_channel(self._address, self._credentials) as channel:
             stub: Any = WorkServiceStub(channel)
             while True:
                 await self._converse(stub.Work())

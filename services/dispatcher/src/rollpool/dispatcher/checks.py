@@ -25,7 +25,7 @@ RESULT_BYTES_PER_TOKEN = 8  # an id and a logprob
 _RANGES = {
     "max_tokens": (0, math.inf, False),
     "min_tokens": (0, math.inf, False),
-    "temperature": (0, math.inf, False),
+    "temperature": (0, 2, False),
     "top_p": (0, 1, True),
     "top_k": (-1, math.inf, False),
     "min_p": (0, 1, False),

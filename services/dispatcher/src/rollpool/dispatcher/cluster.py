@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import grpc
 from redis.asyncio import Redis
 
+from rollpool.common.access import check_owner
 from rollpool.common.channels import open_channel
 from rollpool.common.config import Config
+from rollpool.common.credentials import Credentials
 from rollpool.common.errors import not_found, unavailable
 from rollpool.common.limits import check_id
 from rollpool.common.redis_client import REDIS_DOWN
@@ -39,9 +41,13 @@ class KnownJob(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, redis: Redis, pool_managers: list[str], address: str) -> None:
-        self._redis, self._address = redis, address
-        self._stubs: list[Any] = [ControlServiceStub(open_channel(a)) for a in pool_managers]
+    def __init__(
+        self, redis: Redis, pool_managers: list[str], address: str, credentials: Credentials
+    ) -> None:
+        self._redis, self._address, self.credentials = redis, address, credentials
+        self._stubs: list[Any] = [
+            ControlServiceStub(open_channel(a, credentials)) for a in pool_managers
+        ]
         self._active = 0  # the one that last answered
         self._refresh = Batcher[None, None, None](self._ask_for_view)
         self._jobs: dict[str, KnownJob] = {}
@@ -52,17 +58,13 @@ class Cluster:
         self.submitting_jobs: set[str] = set()
         self.activity: Callable[[], list[control.PoolActivity]] = list
 
-    def known_job(self, job_id: str, uid: str) -> KnownJob | None:
-        job = self._jobs.get(job_id)
-        return job if job and uid in ("", job.ref.uid) else None
-
     async def find_job(self, job_id: str, uid: str, *, fresh: bool = False) -> KnownJob:
         """Asks the pool-manager before it says that a job is unknown: it may be a moment old."""
-        if not fresh and (job := self.known_job(job_id, uid)):
+        if not fresh and (job := self._known_job(job_id, uid)):
             return job
         check_id("job_id", job_id, self.config.limits)
         await self._refresh(None, [None])
-        if job := self.known_job(job_id, uid):
+        if job := self._known_job(job_id, uid):
             return job
         for ended in reversed(self.view.ended_jobs):
             if ended.job_id == job_id and uid in ("", ended.uid):
@@ -93,6 +95,13 @@ class Cluster:
                 reporter.cancel()
                 call.cancel()
             await asyncio.sleep(_RETRY_S)
+
+    def _known_job(self, job_id: str, uid: str) -> KnownJob | None:
+        job = self._jobs.get(job_id)
+        if job is None or uid not in ("", job.ref.uid):
+            return None
+        check_owner(job_id, job.view.owner)
+        return job
 
     async def _report(
         self, call: grpc.aio.StreamStreamCall[control.WatchViewRequest, control.WatchViewResponse]

@@ -9,6 +9,7 @@ import uuid
 import click
 
 from rollpool.common import service
+from rollpool.common.access import Access
 from rollpool.common.redis_client import open_redis, wait_for_redis
 from rollpool.common.server import Server
 from rollpool.dispatcher.cluster import Cluster
@@ -29,22 +30,25 @@ _YOUNG_OBJECTS = 50_000
 @service.advertise_flag()
 @service.redis_flag()
 @service.pool_manager_flag()
-def command(listen: str, advertise: str | None, redis_url: str, pool_manager: str) -> None:
+@service.access_flags
+def command(
+    listen: str, advertise: str | None, redis_url: str, pool_manager: str, access: Access
+) -> None:
     """Accept requests and send their sequences to replicas."""
     pool_managers = [address.strip() for address in pool_manager.split(",")]
-    service.run_service(lambda: _serve(listen, advertise, redis_url, pool_managers))
+    service.run_service(lambda: _serve(listen, advertise, redis_url, pool_managers, access))
 
 
 async def _serve(
-    listen: str, advertise: str | None, redis_url: str, pool_managers: list[str]
+    listen: str, advertise: str | None, redis_url: str, pool_managers: list[str], access: Access
 ) -> None:
-    server = Server(listen)
+    server = Server(listen, access)
     address, holder = advertise or server.address, uuid.uuid4().hex
-    redis = open_redis(redis_url)
+    redis = open_redis(redis_url, access.credentials)
     await wait_for_redis(redis)
 
     store = RequestStore(redis)
-    cluster = Cluster(redis, pool_managers, address)
+    cluster = Cluster(redis, pool_managers, address, access.credentials)
     intake, results, relay = (
         Intake(redis, store, cluster),
         Results(redis, store, holder),

@@ -80,7 +80,9 @@ class Reader:
                 self._links.pop(address)[1].cancel()
             for address in set(view.agents) - self._links.keys() if self._caught_up else ():
                 hello = Open(pool_id=view.pool_id, epoch=self._stream.epoch)
-                link = AgentLink(address, hello, self.core, self._decision_due.set)
+                link = AgentLink(
+                    address, self._cluster.credentials, hello, self.core, self._decision_due.set
+                )
                 self._links[address] = link, self._tasks.create_task(link.run())
             self._renewal_due.set()
             self._decision_due.set()

@@ -16,7 +16,7 @@ from rollpool.common.channels import open_channel
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.common.limits import check_id
 from rollpool.common.redis_client import REDIS_DOWN, redis_unavailable
-from rollpool.common.server import Context
+from rollpool.common.server import Context, metadata_value
 from rollpool.dispatcher.cluster import Cluster
 from rollpool.dispatcher.core.waits import DETAILS
 from rollpool.dispatcher.intake import Intake
@@ -76,7 +76,7 @@ class SamplingService:
     async def Submit(self, request: pb.SubmitRequest, context: Context) -> pb.SubmitResponse:
         self._check_batch("requests", len(request.requests), request.ByteSize())
         response = pb.SubmitResponse()
-        partition = _metadata(context, _PARTITION_KEY)
+        partition = metadata_value(context, _PARTITION_KEY)
         for answer in await self._intake.submit(list(request.requests), "submit", partition):
             if isinstance(answer, RollpoolError):
                 response.statuses.add(error=errors.to_proto(answer))
@@ -152,7 +152,7 @@ class SamplingService:
                 )
             elif state != PENDING:
                 raise missing_error(request_id, state)
-            elif reader is None and not _metadata(context, _FORWARDED_KEY):
+            elif reader is None and not metadata_value(context, _FORWARDED_KEY):
                 status = await self._ask_reader(job, request)
         if status is None:
             status = pb.GetRequestResponse(
@@ -167,7 +167,7 @@ class SamplingService:
     ) -> pb.GetRequestResponse | None:
         if address := await self._store.reader_address(job.pool_id):
             with contextlib.suppress(grpc.aio.AioRpcError):
-                async with open_channel(address) as channel:
+                async with open_channel(address, self._cluster.credentials) as channel:
                     stub: Any = SamplingServiceStub(channel)
                     status: pb.GetRequestResponse = await stub.GetRequest(
                         request, timeout=_FORWARD_TIMEOUT_S, metadata=((_FORWARDED_KEY, "1"),)
@@ -192,7 +192,7 @@ class SamplingService:
         self, request: pb.SampleRequest, endpoint: str, context: Context
     ) -> pb.Acceptance:
         self._check_batch("requests", 1, request.ByteSize())
-        partition = _metadata(context, _PARTITION_KEY)
+        partition = metadata_value(context, _PARTITION_KEY)
         [answer] = await self._intake.submit([request], endpoint, partition)
         if isinstance(answer, RollpoolError):
             raise answer
@@ -230,10 +230,6 @@ async def _next_or_end(
         return getting.result() if getting.done() else None
     finally:
         getting.cancel()
-
-
-def _metadata(context: Context, key: str) -> str:
-    return next((str(v) for k, v in context.invocation_metadata() or () if k == key), "")
 
 
 @contextlib.contextmanager

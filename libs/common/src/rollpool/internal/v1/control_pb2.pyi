@@ -426,6 +426,7 @@ class JobView(google.protobuf.message.Message):
     REVISIONS_FIELD_NUMBER: builtins.int
     LAST_NUMBER_FIELD_NUMBER: builtins.int
     REWINDS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     """Its name."""
     uid: builtins.str
@@ -434,6 +435,8 @@ class JobView(google.protobuf.message.Message):
     """The highest number that a revision has had. One up to this that is not listed is gone."""
     rewinds: builtins.int
     """How many times the job has been rewound."""
+    owner: builtins.str
+    """The only trainer that may reach it."""
     @property
     def revisions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RevisionView]:
         """Its revisions, oldest first, starting with "base". The last is the newest. A revision leaves
@@ -448,8 +451,9 @@ class JobView(google.protobuf.message.Message):
         revisions: collections.abc.Iterable[global___RevisionView] | None = ...,
         last_number: builtins.int = ...,
         rewinds: builtins.int = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "last_number", b"last_number", "revisions", b"revisions", "rewinds", b"rewinds", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "last_number", b"last_number", "owner", b"owner", "revisions", b"revisions", "rewinds", b"rewinds", "uid", b"uid"]) -> None: ...
 
 global___JobView = JobView
 
