@@ -18,7 +18,6 @@ from rollpool.dispatcher.readers import Readers
 from rollpool.dispatcher.results import Results
 from rollpool.dispatcher.service import SamplingService
 from rollpool.dispatcher.store.requests import RequestStore
-from rollpool.dispatcher.streaming import Relay
 from rollpool.v1.sampling_pb2_grpc import add_SamplingServiceServicer_to_server
 
 # At the default of 700 the collector would walk a large backlog again and again.
@@ -49,18 +48,14 @@ async def _serve(
 
     store = RequestStore(redis)
     cluster = Cluster(redis, pool_managers, address, access.credentials)
-    intake, results, relay = (
-        Intake(redis, store, cluster),
-        Results(redis, store, holder),
-        Relay(redis),
-    )
+    intake, results = Intake(redis, store, cluster), Results(redis, store, holder)
     readers = Readers(redis, cluster, results, holder, address)
     cluster.activity = readers.activity
     await cluster.load()
     server.add(
         "rollpool.v1.SamplingService",
         add_SamplingServiceServicer_to_server,
-        SamplingService(cluster, store, intake, results, relay, readers),
+        SamplingService(cluster, store, intake, results, readers),
     )
     await server.start()
     service.announce("dispatcher", server.address)
@@ -68,7 +63,7 @@ async def _serve(
     gc.set_threshold(_YOUNG_OBJECTS)
     try:
         async with asyncio.TaskGroup() as tasks:
-            for loop in cluster.run, readers.run, results.listen, relay.listen, intake.watch_memory:
+            for loop in cluster.run, readers.run, results.listen, intake.watch_memory:
                 tasks.create_task(loop())
     finally:
         await server.stop()

@@ -18,8 +18,9 @@ from rollpool.common import errors
 from rollpool.common.limits import MIB
 from rollpool.common.redis_client import REDIS_DOWN
 from rollpool.dispatcher.batching import Batcher
-from rollpool.dispatcher.store.keys import SAVED_CHANNEL, JobRef, Notice
+from rollpool.dispatcher.store.keys import CHUNKS_CHANNEL, SAVED_CHANNEL, JobRef, Notice
 from rollpool.dispatcher.store.requests import EXPIRED, PENDING, RequestStore
+from rollpool.dispatcher.streaming import Relay
 from rollpool.v1.sampling_pb2 import Result
 
 _RETRY_S = 0.1
@@ -100,6 +101,7 @@ class Results:
         self._redis, self._holder = redis, holder
         self._watches: set[Watch] = set()
         self._by_request: dict[tuple[str, str], list[Watch]] = defaultdict(list)
+        self.relay = Relay()
         self.fetch = Batcher(store.fetch)
 
     @contextlib.contextmanager
@@ -131,13 +133,15 @@ class Results:
         while True:
             with contextlib.suppress(*REDIS_DOWN):
                 async with self._redis.pubsub() as subscriber:
-                    await subscriber.subscribe(SAVED_CHANNEL)
+                    await subscriber.subscribe(CHUNKS_CHANNEL, SAVED_CHANNEL)
                     while True:
                         message = await subscriber.get_message(timeout=_PING_S)
                         if message is None:
                             await subscriber.ping()
                         elif message["type"] == "subscribe":
                             self._ask_all_again(None)
+                        elif message["channel"] == CHUNKS_CHANNEL.encode():
+                            self.relay.on_message(message["data"])
                         elif message["type"] == "message":
                             self._on_notice(_decode_notice(message["data"]))
             await asyncio.sleep(_RETRY_S)

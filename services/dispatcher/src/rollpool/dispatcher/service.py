@@ -24,7 +24,7 @@ from rollpool.dispatcher.readers import Readers
 from rollpool.dispatcher.results import Results, missing_error
 from rollpool.dispatcher.store.keys import JobRef
 from rollpool.dispatcher.store.requests import PENDING, UNKNOWN, RequestStore
-from rollpool.dispatcher.streaming import Given, Relay
+from rollpool.dispatcher.streaming import Given
 from rollpool.v1 import sampling_pb2 as pb
 from rollpool.v1.sampling_pb2_grpc import SamplingServiceStub
 
@@ -43,11 +43,10 @@ class SamplingService:
         store: RequestStore,
         intake: Intake,
         results: Results,
-        relay: Relay,
         readers: Readers,
     ) -> None:
         self._cluster, self._store, self._intake = cluster, store, intake
-        self._results, self._relay, self._readers = results, relay, readers
+        self._results, self._readers = results, readers
 
     async def Sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
         acceptance = await self._submit_one(request, "sample", context)
@@ -59,7 +58,7 @@ class SamplingService:
         sample, given = request.request, Given()
         sample.request_id = sample.request_id or uuid.uuid4().hex
         job = await self._job(sample.job_id, sample.job_uid, [sample.request_id])
-        async with self._relay.chunks(job.uid, sample.request_id) as chunks:
+        with self._results.relay.chunks(job.uid, sample.request_id) as chunks:
             acceptance = await self._submit_one(sample, "stream", context)
             yield pb.StreamSampleResponse(acceptance=acceptance)
             ending = asyncio.create_task(self._result(sample, acceptance, "stream"))

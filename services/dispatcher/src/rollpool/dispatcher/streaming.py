@@ -5,20 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 
+import msgspec
 import numpy as np
-from redis.asyncio import Redis
 
 from rollpool.common import packed
-from rollpool.common.redis_client import REDIS_DOWN
-from rollpool.dispatcher.store.keys import tokens_channel
 from rollpool.v1.sampling_pb2 import Chunk, Result
 
 # A caller that falls this far behind gets the rest with the result.
 _MAX_QUEUED_CHUNKS = 10_000
-_SUBSCRIBE_WAIT_S = 1.0
-_RETRY_S = 0.1
+
+_decode_chunks = msgspec.msgpack.Decoder(list[tuple[str, str, bytes]]).decode
 
 
 class Given:
@@ -64,50 +62,25 @@ def _common_length(given: bytearray, final: bytes) -> int:
 
 
 class Relay:
-    """Subscribes, on one connection, to the chunks of the requests that this dispatcher streams."""
+    """Hands the chunks that readers publish to the streams that this dispatcher serves."""
 
-    def __init__(self, redis: Redis) -> None:
-        self._subscriber = redis.pubsub()
-        self._lock = asyncio.Lock()
-        self._queues: dict[bytes, list[asyncio.Queue[Chunk]]] = {}
-        self._confirmed: dict[bytes, asyncio.Event] = {}
-        self._wanted = asyncio.Event()
+    def __init__(self) -> None:
+        self._queues: dict[tuple[str, str], list[asyncio.Queue[Chunk]]] = {}
 
-    @contextlib.asynccontextmanager
-    async def chunks(self, job_uid: str, request_id: str) -> AsyncIterator[asyncio.Queue[Chunk]]:
-        channel = tokens_channel(job_uid, request_id).encode()
+    @contextlib.contextmanager
+    def chunks(self, job_uid: str, request_id: str) -> Iterator[asyncio.Queue[Chunk]]:
         queue: asyncio.Queue[Chunk] = asyncio.Queue(_MAX_QUEUED_CHUNKS)
-        self._queues.setdefault(channel, []).append(queue)
-        confirmed = self._confirmed.setdefault(channel, asyncio.Event())
+        queues = self._queues.setdefault((job_uid, request_id), [])
+        queues.append(queue)
         try:
-            with contextlib.suppress(*REDIS_DOWN):
-                async with self._lock:
-                    await self._subscriber.subscribe(channel)
-                self._wanted.set()
-                await asyncio.wait_for(confirmed.wait(), _SUBSCRIBE_WAIT_S)
             yield queue
         finally:
-            self._queues[channel].remove(queue)
-            if not self._queues[channel]:
-                del self._queues[channel], self._confirmed[channel]
-                with contextlib.suppress(*REDIS_DOWN):
-                    async with self._lock:
-                        if channel not in self._queues:
-                            await self._subscriber.unsubscribe(channel)
+            queues.remove(queue)
+            if not queues:
+                del self._queues[job_uid, request_id]
 
-    async def listen(self) -> None:
-        await self._wanted.wait()
-        while True:
-            try:
-                message = await self._subscriber.get_message(timeout=_SUBSCRIBE_WAIT_S)
-            except REDIS_DOWN:
-                await asyncio.sleep(_RETRY_S)
-                continue
-            if message is None or message["channel"] not in self._queues:
-                continue
-            if message["type"] == "subscribe":
-                self._confirmed[message["channel"]].set()
-            elif message["type"] == "message":
-                for queue in self._queues[message["channel"]]:
-                    with contextlib.suppress(asyncio.QueueFull):
-                        queue.put_nowait(Chunk.FromString(message["data"]))
+    def on_message(self, message: bytes) -> None:
+        for job_uid, request_id, chunk in _decode_chunks(message) if self._queues else ():
+            for queue in self._queues.get((job_uid, request_id), ()):
+                with contextlib.suppress(asyncio.QueueFull):
+                    queue.put_nowait(Chunk.FromString(chunk))

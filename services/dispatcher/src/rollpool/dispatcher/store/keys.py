@@ -23,12 +23,9 @@ from rollpool.v1.sampling_pb2 import Acceptance
 POOLS_KEY = "rollpool:dispatcher:pools"  # every pool that has a lease, so that none is left behind
 # Messages on it say that results were saved; see Notice.
 SAVED_CHANNEL = "rollpool:dispatcher:saved"
+# Messages on it are lists of a job uid, a request id and a Chunk of that streamed request.
+CHUNKS_CHANNEL = "rollpool:dispatcher:chunks"
 FINGERPRINT_BYTES = 16
-
-
-def tokens_channel(job_uid: str, request_id: str) -> str:
-    """Carries the chunks of a streamed request from its reader to whoever serves the stream."""
-    return f"rollpool:dispatcher:tokens:{job_uid}:{request_id}"
 
 
 def script(name: str) -> str:

@@ -13,7 +13,7 @@ from rollpool.common.catalog import catalog_key, pool_prefix
 from rollpool.dispatcher.core.ledger import StreamEntry
 from rollpool.dispatcher.core.outbox import Outcome
 from rollpool.dispatcher.core.request import Request
-from rollpool.dispatcher.store.keys import POOLS_KEY, SAVED_CHANNEL, Notice, script, tokens_channel
+from rollpool.dispatcher.store.keys import CHUNKS_CHANNEL, POOLS_KEY, SAVED_CHANNEL, Notice, script
 from rollpool.dispatcher.store.requests import pack_texts
 from rollpool.internal.v1.stream_pb2 import Cancellation, Entry
 from rollpool.v1.sampling_pb2 import Chunk
@@ -126,11 +126,8 @@ class PoolStream:
         return set(late)
 
     async def publish(self, chunks: Sequence[tuple[Request, Chunk]]) -> None:
-        pipeline = self._redis.pipeline(transaction=False)
-        for request, chunk in chunks:
-            channel = tokens_channel(request.job.uid, request.request_id)
-            pipeline.publish(channel, chunk.SerializeToString())
-        await pipeline.execute()
+        message = [(r.job.uid, r.request_id, chunk.SerializeToString()) for r, chunk in chunks]
+        await self._redis.publish(CHUNKS_CHANNEL, msgspec.msgpack.encode(message))
 
     def _notice(self, requests: list[tuple[str, str]] | None, origin: str) -> bytes:
         return msgspec.msgpack.encode(Notice(origin, self.pool_id, requests))
