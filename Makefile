@@ -29,7 +29,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	@# import-linter reads only one folder of a package, so it is given the trees merged.
+	rm -rf .cache/merged && mkdir .cache/merged
+	for tree in libs/*/src services/*/src; do cp -R $$tree/rollpool .cache/merged; done
+	PYTHONPATH=.cache/merged $(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 	UV=$(UV) scripts/stubs.sh --check
