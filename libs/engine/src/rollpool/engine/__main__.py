@@ -10,6 +10,9 @@ from rollpool.engine import server
 from rollpool.engine.engine import Engine
 from rollpool.engine.settings import Settings, parse
 
+# Every token allocates a list, and none is in a cycle, so frequent collections find nothing.
+GC_THRESHOLD_OBJECTS = 100_000
+
 
 async def run(settings: Settings) -> None:
     # Each back end is imported only when chosen, so that `sim` never waits for torch.
@@ -28,6 +31,7 @@ async def run(settings: Settings) -> None:
         engine = Engine(settings, LocalBackend(settings))
         app = server.application(engine)
     gc.freeze()
+    gc.set_threshold(GC_THRESHOLD_OBJECTS)
     await server.serve(engine, app)
 
 

@@ -53,9 +53,9 @@ async def serve(engine: Engine, app: web.Application) -> None:
 
 
 @web.middleware
-async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except EngineError as error:
         return reply(error.body(), error.status)
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:

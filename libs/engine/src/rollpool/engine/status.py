@@ -46,7 +46,7 @@ class StatusRoutes:
             "max_loras": settings.max_loras,
             "max_cpu_loras": settings.resident_adapters,
         }
-        config = {
+        config: dict[str, Any] = {
             "model_config": {
                 "model": settings.model,
                 "served_model_name": settings.names[0],

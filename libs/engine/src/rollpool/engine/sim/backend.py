@@ -144,9 +144,9 @@ class SimBackend:
         self._tensors = tensors
         self._core.set_weights(self.fingerprint)
 
-    def _read_adapter(self, folder: Path) -> int:
+    def _read_adapter(self, folder: Path) -> int | None:
         read_config(folder, self._settings.max_lora_rank)
-        return weights.of_tensors(weights.read_tensors(folder))
+        return weights.read_adapter(folder)
 
     def _check_poison(self) -> None:
         poison = self.faults.armed.get("poison")

@@ -18,7 +18,7 @@ from rollpool.engine.sequence import Adapter, Sequence
 from rollpool.engine.sim.cache import PrefixCache
 from rollpool.engine.sim.costs import Costs, Lengths
 from rollpool.engine.sim.tokens import Writer, logprob
-from rollpool.engine.sim.weights import NOT_FINITE, combine, digest
+from rollpool.engine.sim.weights import NOT_FINITE, combine, digest, with_adapter
 
 # With no time to keep, a step makes this many tokens for each sequence.
 INSTANT_STEP_TOKENS = 512
@@ -56,7 +56,7 @@ class Core:
         weights: int = 1,
         max_sequences: int = 256,
         max_adapters: int = 1,
-        adapter_weights: Callable[[Adapter], int] = lambda adapter: digest(adapter.name),
+        adapter_weights: Callable[[Adapter], int | None] = lambda adapter: digest(adapter.name),
     ) -> None:
         self.costs = costs
         self.batch = Batch(max_sequences, max_adapters, costs.kv_tokens)
@@ -129,7 +129,7 @@ class Core:
         progress, counters = self.progress[sequence], self.batch.counters
         weights = self._weights
         if sequence.adapter:
-            weights = combine(weights, self._adapter_weights(sequence.adapter))
+            weights = with_adapter(weights, self._adapter_weights(sequence.adapter))
         source = weights if progress.received is None else progress.received
         cached, sources = self.cache.share(sequence, sequence.prompt, source)
         if sequence.params.prompt_logprobs is not None:  # every position is computed anew

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import asdict
+from typing import cast
 
 import msgspec
 from aiohttp import web
@@ -58,19 +59,17 @@ class SimRoutes:
         return reply(now | asdict(batch.counters))
 
     @web.middleware
-    async def _watch(self, http: web.Request, handler: Handler) -> web.StreamResponse:
-        if http.match_info.http_exception is None:
-            self._calls[http.path] += 1
-        if http.path in GENERATING:
-            self._bodies.append(await http.read())
+    async def _watch(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.match_info.http_exception is None:
+            self._calls[request.path] += 1
+        if request.path in GENERATING:
+            self._bodies.append(await request.read())
             if fault := self._sim.faults.strike("http_500"):
                 raise EngineError(500, fault.message)
-        elif http.path in PROBES:
+        elif request.path in PROBES:
             await self._sim.delay("slow_probes")
-        response = await handler(http)
-        is_metrics = http.path == "/metrics" and isinstance(response, web.Response)
-        if is_metrics and self._sim.faults.strike("frozen_metrics"):
-            assert isinstance(response, web.Response)
-            self._frozen_metrics = self._frozen_metrics or response.text
+        response = await handler(request)
+        if request.path == "/metrics" and self._sim.faults.strike("frozen_metrics"):
+            self._frozen_metrics = self._frozen_metrics or cast(web.Response, response).text
             return web.Response(text=self._frozen_metrics)
         return response

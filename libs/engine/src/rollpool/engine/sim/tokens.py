@@ -22,7 +22,8 @@ MAX_CHOICES = 64
 MIN_STRIDE = 31
 
 _NORMAL = NormalDist()
-_GOLDEN = 0x9E3779B97F4A7C15
+# Spreads the marks of neighbouring positions.
+_GOLDEN = 0x9E37
 
 
 def logprob(weights: int, position: int, previous: int, token: int) -> float:
@@ -78,7 +79,7 @@ class Writer:
         tokens = []
         for position in range(start, end):
             choice = (hash((key, position, key)) >> 24) % choices
-            lowest = FIRST_ID + (position * _GOLDEN >> 40) % stride
+            lowest = FIRST_ID + (position * _GOLDEN >> 7) % stride
             token = lowest + choice * stride
             if token in banned:
                 others = (lowest + (choice + n) % choices * stride for n in range(choices))
@@ -88,7 +89,7 @@ class Writer:
 
     def _is_marked(self, position: int, token: int) -> bool:
         choice, mark = divmod(token - FIRST_ID, self._stride)
-        return 0 <= choice < self._choices and mark == (position * _GOLDEN >> 40) % self._stride
+        return 0 <= choice < self._choices and mark == (position * _GOLDEN >> 7) % self._stride
 
 
 def _uniform(key: int, draw: int) -> float:

@@ -16,6 +16,9 @@ NOT_FINITE_BYTES = {
     "F16": (2, b"|~\x7f\xfc\xfe\xff"),
 }
 
+# The checksum of a tensor of zeros.
+ALL_ZERO = -1
+
 # A checksum for each tensor's name, or None if it is not finite.
 Tensors = dict[str, int | None]
 
@@ -23,7 +26,7 @@ Tensors = dict[str, int | None]
 def fingerprint(model: str | Path, adapter: str | Path | None = None) -> int:
     """What a replica holds with this base model or full checkpoint, and this adapter on top."""
     full = of_tensors(read_model(model))
-    return combine(full, of_tensors(read_tensors(Path(adapter)))) if adapter else full
+    return with_adapter(full, read_adapter(Path(adapter))) if adapter else full
 
 
 def read_model(model: str | Path) -> Tensors:
@@ -34,6 +37,18 @@ def read_model(model: str | Path) -> Tensors:
     if EMBEDDING in tensors:
         tensors.setdefault(HEAD, tensors[EMBEDDING])
     return tensors
+
+
+def read_adapter(folder: Path) -> int | None:
+    """An adapter's fingerprint, or None if its B matrices are zero and so it changes nothing."""
+    tensors = read_tensors(folder)
+    if {checksum for name, checksum in tensors.items() if "lora_B" in name} == {ALL_ZERO}:
+        return None
+    return of_tensors(tensors)
+
+
+def with_adapter(full: int, adapter: int | None) -> int:
+    return full if adapter is None else combine(full, adapter)
 
 
 def read_tensors(folder: Path) -> Tensors:
@@ -76,5 +91,8 @@ def _read_file(path: Path) -> Tensors:
             data = file.read(end - begin)
             width, marks = NOT_FINITE_BYTES.get(entry["dtype"], (1, b""))
             top_bytes = data[width - 1 :: width]
-            tensors[name] = None if any(m in top_bytes for m in marks) else zlib.crc32(data)
+            if any(mark in top_bytes for mark in marks):
+                tensors[name] = None
+            else:  # 0x80 is the sign of -0.0
+                tensors[name] = zlib.crc32(data) if data.lstrip(b"\0\x80") else ALL_ZERO
     return tensors

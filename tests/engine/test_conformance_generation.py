@@ -1,118 +1,24 @@
-"""One suite for `sim`, `local` and real vLLM, so that the first two stay true to the third."""
+"""`sim` and `local` answer, stream, stop and refuse as real vLLM does."""
 
-import json
-import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollpool.engine.sim.tokens import made_by
-from rollpool.engine.sim.weights import fingerprint
-from tests.support import models
-from tests.support.engines import start_engine
-
-GENERATE = "/inference/v1/generate"
-CONTEXT = 2048
-PROMPT = [5, 6, 7, 8]
-# Longer than two of vLLM's cache blocks on a CPU.
-LONG_PROMPT = [4 + i * 7 % 400 for i in range(300)]
-ENDLESS = {"ignore_eos": True, "max_tokens": CONTEXT - len(PROMPT)}
-
-
-@pytest.fixture(scope="module")
-def base():
-    return models.tiny_model(generation_config=True)
-
-
-@pytest.fixture(
-    scope="module",
-    params=[
-        "sim",
-        pytest.param("local", marks=pytest.mark.slow),
-        pytest.param("vllm", marks=pytest.mark.vllm),
-    ],
+from tests.engine.conformance import (
+    CONTEXT,
+    ENDLESS,
+    GENERATE,
+    LONG_PROMPT,
+    PROMPT,
+    body,
+    events,
+    matches,
+    sample,
+    stream,
+    text,
+    until,
 )
-def engine(request, base):
-    flags = ["--served-model-name", "tiny", "--logprobs-mode", "processed_logprobs"]
-    flags += ["--enable-lora", "--max-loras", "2", "--max-cpu-loras", "2", "--max-num-seqs", "16"]
-    flags += ["--sim-speed", "10"] if request.param == "sim" else []
-    with start_engine(request.param, base, *flags) as engine:
-        yield engine
-
-
-@pytest.fixture
-def real(engine):
-    """Whether logprobs are those of the model, which `sim` only stands in for."""
-    return engine.kind != "sim"
-
-
-@pytest.fixture
-def restored(engine, base):
-    yield
-    switch(engine, base, "default")
-
-
-def body(prompt=PROMPT, extra=None, **params):
-    return {"model": "tiny", "token_ids": prompt, "sampling_params": params} | (extra or {})
-
-
-def sample(engine, prompt=PROMPT, **params):
-    return engine.generate(prompt, **{"max_tokens": 12, "ignore_eos": True, "seed": 1} | params)
-
-
-def events(lines):
-    data = [line.removeprefix("data: ") for line in lines if line]
-    assert data.pop() == "[DONE]"
-    return [json.loads(event) for event in data]
-
-
-def stream(engine, prompt=PROMPT, **params):
-    response = engine.http.post(GENERATE, json=body(prompt, {"stream": True}, **params))
-    assert response.status_code == 200
-    return events(response.text.splitlines())
-
-
-def matches(engine, choice, weights, adapter=None, prompt=PROMPT, **sampling):
-    tokens, logprobs = choice["token_ids"], choice["logprobs"]
-    assert tokens
-    if engine.kind == "sim":
-        return all(made_by(fingerprint(weights, adapter), prompt, tokens, logprobs))
-    expected = models.forward_logprobs(weights, adapter, prompt, tokens, **sampling)
-    return logprobs == pytest.approx(expected, abs=1e-3)
-
-
-def text(engine, base, tokens):
-    if engine.kind == "sim":
-        return "".join(f"<{token}>" for token in tokens)
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_file(str(base / "tokenizer.json")).decode(tokens)
-
-
-def reload(engine, folder):
-    rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-    return engine.http.post("/collective_rpc", json=rpc)
-
-
-def switch(engine, folder, version):
-    assert engine.http.post("/pause?mode=wait").json() == {"status": "paused"}
-    assert reload(engine, folder).json() == {"results": [None]}
-    answer = engine.http.post("/update_weight_version", json={"new_version": version})
-    assert answer.json() == {"success": True, "new_version": version}
-    assert engine.http.post("/resume").json() == {"status": "resumed"}
-
-
-def load(engine, name, folder):
-    request = {"lora_name": name, "lora_path": str(folder)}
-    return engine.http.post("/v1/load_lora_adapter", json=request)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+from tests.support import models
 
 
 def test_it_describes_itself(engine, base):
@@ -193,11 +99,11 @@ def test_logprobs_are_those_of_the_weights_and_no_others(engine, base, sampling)
     assert not matches(engine, choice, models.checkpoint(base, 1), **sampling)
 
 
-def test_penalties_and_min_p_shape_the_logprobs(engine, base, real):
+def test_penalties_and_min_p_shape_the_logprobs(engine, base):
     penalties = {"repetition_penalty": 1.5, "frequency_penalty": -1.5, "presence_penalty": -2}
     choice = sample(engine, max_tokens=30, min_p=0.05, **penalties)
     tokens = choice["token_ids"]
-    if not real:
+    if engine.kind == "sim":  # whose logprobs name the weights and nothing else
         assert matches(engine, choice, base)
         return
     assert len(set(tokens)) < len(tokens)
@@ -399,102 +305,3 @@ def test_a_waiting_pause_drains_and_holds_new_requests(engine):
         spans = events(response.iter_lines())[-1]["choices"][0]["weight_versions"]
     engine.http.post("/update_weight_version", json={"new_version": "default"})
     assert spans == [{"version": "later", "start": 0, "end": 200}]
-
-
-def test_sleep_and_wake_keep_the_weights(engine, base):
-    assert engine.http.post("/sleep?level=1").json() == {"status": "sleeping", "level": 1}
-    assert engine.http.get("/is_sleeping").json() == {"is_sleeping": True}
-    assert engine.http.post("/wake_up").json() == {"status": "awake", "tags": None}
-    assert engine.http.get("/is_sleeping").json() == {"is_sleeping": False}
-    assert matches(engine, sample(engine), base)
-
-
-@pytest.mark.usefixtures("restored")
-def test_a_switch_of_weights_leaves_nothing_of_the_old_ones(engine, base):
-    sample(engine, LONG_PROMPT)
-    new = models.checkpoint(base, 1, shards=2)
-    switch(engine, new, "r1")
-    assert engine.http.get("/weight_info").json() == {"weight_version": "r1"}
-    choice = sample(engine, LONG_PROMPT)
-    assert matches(engine, choice, new, prompt=LONG_PROMPT)
-    assert choice["weight_versions"] == [{"version": "r1", "start": 0, "end": 12}]
-
-
-@pytest.mark.usefixtures("restored")
-def test_a_reload_alone_leaves_a_stale_cache_that_a_salt_avoids(engine, base):
-    sample(engine, LONG_PROMPT)
-    new = models.checkpoint(base, 1)
-    reload(engine, new)
-    unsalted = matches(engine, sample(engine, LONG_PROMPT), new, prompt=LONG_PROMPT)
-    assert unsalted == (engine.kind == "local")  # which has no reason to copy this trap
-    salted = sample(engine, LONG_PROMPT, body={"cache_salt": "r1"})
-    assert matches(engine, salted, new, prompt=LONG_PROMPT)
-
-
-@pytest.mark.usefixtures("restored")
-def test_a_cut_file_is_a_500_and_good_weights_recover(engine, base, tmp_path):
-    cut = shutil.copytree(models.checkpoint(base, 2), tmp_path / "cut") / "model.safetensors"
-    cut.write_bytes(cut.read_bytes()[:-1000])
-    engine.http.post("/pause?mode=wait")
-    # vLLM closes the connection after an unexpected error.
-    assert reload(engine, cut.parent).status_code == 500
-    until(engine.is_up)
-    switch(engine, models.checkpoint(base, 2), "r2")
-    assert matches(engine, sample(engine), models.checkpoint(base, 2))
-
-
-@pytest.mark.usefixtures("restored")
-def test_nan_weights_load_and_give_token_zero(engine, base, tmp_path):
-    file = shutil.copytree(models.checkpoint(base, 2), tmp_path / "nan") / "model.safetensors"
-    tensors = models.read_safetensors(file)
-    tensors["model.norm.weight"][:] = float("nan")
-    models.write_safetensors(file, tensors)
-    switch(engine, file.parent, "nan")
-    choice = sample(engine, max_tokens=3)
-    assert (choice["token_ids"], choice["logprobs"]) == ([0] * 3, [-9999.0] * 3)
-
-
-def test_more_adapters_than_slots_serve_beside_the_base(engine, base):
-    adapters = {f"a{seed}": models.adapter(base, seed, rank=4 * seed) for seed in (1, 2, 3)}
-    for name, folder in adapters.items():
-        assert load(engine, name, folder).status_code == 200
-    cards = engine.http.get("/v1/models").json()["data"]
-    assert {c["id"]: c["parent"] for c in cards} == {"tiny": None} | dict.fromkeys(adapters, "tiny")
-    names = [*adapters, "tiny"] * 2
-    with ThreadPoolExecutor(8) as pool:
-        choices = pool.map(lambda name: sample(engine, LONG_PROMPT, model=name), names)
-    for name, choice in zip(names, choices, strict=True):
-        assert matches(engine, choice, base, adapters.get(name), LONG_PROMPT)
-        assert matches(engine, choice, base, None, LONG_PROMPT) == (name == "tiny")
-    for name in adapters:
-        for status in (200, 404):
-            response = engine.http.post("/v1/unload_lora_adapter", json={"lora_name": name})
-            assert response.status_code == status
-        assert engine.http.post(GENERATE, json=body(extra={"model": name})).status_code == 404
-
-
-def test_a_bad_adapter_is_refused(engine, base, tmp_path):
-    too_big = load(engine, "big", models.adapter(base, 1, rank=32))
-    assert too_big.status_code == 500 and "max_lora_rank 16" in too_big.text
-    assert load(engine, "missing", tmp_path / "missing").status_code == 404
-    assert load(engine, "tiny", models.adapter(base, 1)).status_code == 400
-    assert [load(engine, "twice", models.adapter(base, 1)).status_code for _ in "12"] == [200, 400]
-
-
-@pytest.mark.usefixtures("restored")
-def test_an_adapter_applies_to_new_base_weights(engine, base):
-    adapter, new = models.adapter(base, 1), models.checkpoint(base, 1)
-    load(engine, "kept", adapter)
-    switch(engine, new, "r1")
-    assert matches(engine, sample(engine, model="kept"), new, adapter)
-
-
-# This one is last, since it ends the engine.
-def test_it_dies_with_code_zero_when_an_evicted_adapter_is_gone(engine, base, tmp_path):
-    gone = shutil.copytree(models.adapter(base, 1), tmp_path / "gone")
-    load(engine, "gone", gone)
-    for seed in (2, 3):
-        load(engine, f"newer-{seed}", models.adapter(base, seed))
-    shutil.rmtree(gone)
-    assert engine.http.post(GENERATE, json=body(extra={"model": "gone"})).status_code == 500
-    assert engine.process.wait(60) == 0
