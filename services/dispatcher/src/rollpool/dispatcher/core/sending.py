@@ -91,11 +91,13 @@ class Sender:
         self, lane: Lane, sequence: Sequence, demand: Demand, usable: Callable[[Replica], bool]
     ) -> list[Choice] | str:
         """A replica, or a prefill and a decode replica; or the check that holds the sequence."""
-        if sequence.failed_on:
-            avoided = sequence.failed_on
-            if any(r.id != avoided and usable(r) for r in self._fleet.stages(lane)[-1]):
-                allowed = usable
-                usable = lambda replica: replica.id != avoided and allowed(replica)  # noqa: E731
+        if (avoided := sequence.failed_on) and any(
+            any(r.id == avoided for r in stage)
+            and any(r.id != avoided and usable(r) for r in stage)
+            for stage in self._fleet.stages(lane)
+        ):
+            allowed = usable
+            usable = lambda replica: replica.id != avoided and allowed(replica)  # noqa: E731
         choose, key = self._fleet.router.choose, lane.key
         check = cast("Callable[[Target], bool]", usable)
         first = choose(key.prefill, demand, check)
