@@ -242,7 +242,9 @@ def test_after_a_takeover_nodes_keep_their_replicas_while_they_reconnect():
     cluster.restart(down_s=600)
 
     assert (back.assignments, gone.assignments, cluster.pool_view(job)) == before
-    cluster.wait(nodes.DEAD_AFTER_S)
+    cluster.wait(nodes.RECONNECT_WITHIN_S - 1)
+    assert cluster.places(job) == ["a:0", "b:0"]
+    cluster.wait(2)
     assert cluster.places(job) == ["a:0", "a:1"]
 
 

@@ -60,3 +60,14 @@ def test_weights_go_only_after_no_revision_or_engine_has_needed_them_for_the_gra
     node.run()
     assert removable_after(0) == removable_after(UNUSED_GRACE_S - 1) == {"unused"}
     assert removable_after(2) == {"needed", "late", "unused"}
+
+
+def test_no_weights_go_while_a_node_has_yet_to_reconnect():
+    cluster, retention = Cluster(), Retention()
+    cluster.node("a").silent = True
+    cluster.restart()
+    retention.removable(cluster.state, {"unknown"}, cluster.now)
+
+    cluster.wait(UNUSED_GRACE_S + 1)
+
+    assert retention.removable(cluster.state, {"unknown"}, cluster.now) == set()

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 
 import grpc
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 
 # A job can do without its model's config, so a slow Hub does not hold it up.
 RESOLVE_TIMEOUT_S = 5.0
+# A trainer and the agent beside it are often started together.
+REGISTER_TIMEOUT_S = 3.0
 # The longest that draining can take, since it is a request's default deadline.
 MAX_ACQUIRE_WAIT_S = 3600.0
 
@@ -48,6 +51,8 @@ class PoolService:
     async def CreateJob(self, request: api.CreateJobRequest, _: Context) -> api.CreateJobResponse:
         state = self._leader.term().state
         spec = specs.read_spec(request, state.config.limits)
+        if spec.colocate:
+            await self._await_node(spec.colocate.node)
         engines = [] if spec.colocate else attached.serving(state, spec.base_model)
         if not engines and os.path.isdir(spec.base_model):  # noqa: PTH112 - never raises
             # Nodes have other working folders. Links stay, since their targets may differ too.
@@ -195,6 +200,12 @@ class PoolService:
     ) -> api.ListDispatchersResponse:
         state = self._leader.term().state
         return api.ListDispatchersResponse(addresses=dispatchers.addresses(state))
+
+    async def _await_node(self, name: str) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(REGISTER_TIMEOUT_S):
+                while name not in self._leader.term().state.nodes:
+                    await self._leader.next_pass()
 
     async def _change(self, job_id: str, uid: str, event: Callable[[State, Job], None]) -> pb.Job:
         def change(state: State, now: float) -> pb.Job:

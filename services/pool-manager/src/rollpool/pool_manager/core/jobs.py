@@ -13,8 +13,8 @@ from rollpool.pool_manager.core.records import EndedJob, Job, Model, Revision, S
 from rollpool.pool_manager.core.state import State
 from rollpool.v1 import resources_pb2 as pb
 
-# Every job is in the view, which each dispatcher gets whole.
-MAX_JOBS = 2000
+# Every pass goes over all jobs, and each dispatcher gets them all in its view.
+MAX_JOBS = 1000
 MAX_ENDED_JOBS = 1000
 # As long as a request waits by default, so its failure can still say what became of its job.
 ENDED_KEPT_S = 3600.0
@@ -39,8 +39,7 @@ def create(state: State, job_id: str, spec: Spec, model: Model | None, now: floa
     check_needs(state, spec, model, pool)
     base = Revision(BASE_REVISION, 0, now)
     job = Job(job_id, uid, pool_id, now, spec, spec, pool.model if pool else model, [base])
-    state.jobs[job_id] = job
-    renew(state, job, now)
+    state.add_job(job, now)
     if pool:
         pools.try_again(state, pool)
     else:
@@ -98,9 +97,9 @@ def _repeated(state: State, job: Job, spec: Spec, now: float) -> Job:
 
 
 def _end(state: State, job: Job, now: float, *, expired: bool) -> None:
-    del state.jobs[job.job_id], state.lease_ends[job.uid]
-    for hold_id in job.holds:
-        del state.hold_ends[job.uid, hold_id]
+    state.remove_job(job)
+    if job.pool_id not in state.members:
+        state.pools.pop(job.pool_id, None)
     state.ended[job.uid] = EndedJob(
         job.job_id, job.uid, job.pool_id, job.spec.base_model, job.spec.tuning, expired, now
     )

@@ -13,6 +13,9 @@ from rollpool.v1 import resources_pb2 as pb
 
 # Ten missed reports. An engine takes minutes to start, so a node is not given up lightly.
 DEAD_AFTER_S = 10.0
+# After a takeover. An agent may notice only by gRPC's keepalive, which takes 30 s, that the last
+# leader is frozen or cut off.
+RECONNECT_WITHIN_S = 40.0
 # An open stream that has missed three reports may be left over from a machine that lost power.
 NAME_HELD_S = 3.0
 # An operator can still see a dead node for this long.
@@ -82,7 +85,7 @@ def expire(state: State, now: float) -> None:
     """A drained node is never forgotten, so that it is still drained after a long repair."""
     for name, agent in list(state.agents.items()):
         silent_s = now - agent.heard_at
-        if silent_s >= DEAD_AFTER_S:
+        if silent_s >= (DEAD_AFTER_S if agent.agent_id else RECONNECT_WITHIN_S):
             agent.alive = False
         if silent_s >= FORGET_AFTER_S:
             agent.reports = {}

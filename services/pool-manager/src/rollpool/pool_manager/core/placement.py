@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from rollpool.internal.v1.control_pb2 import AttachedEngine
 from rollpool.pool_manager.core import attached
-from rollpool.pool_manager.core.pools import SERVING
-from rollpool.pool_manager.core.records import Colocation, Mode, Node, Pool, Replica
+from rollpool.pool_manager.core.pools import SERVING, engine_args
+from rollpool.pool_manager.core.records import Colocation, Node, Pool, Replica
 from rollpool.pool_manager.core.state import State
 from rollpool.v1.resources_pb2 import REPLICA_STATE_FAILED
 
@@ -27,6 +27,19 @@ class _Taken:
     devices: set[tuple[str, int]] = field(default_factory=set)
     engines: set[tuple[str, str]] = field(default_factory=set)
     reserved: set[tuple[str, int]] = field(default_factory=set)  # for colocated jobs
+
+
+@dataclass(frozen=True)
+class _Demand:
+    """All that decides whether a replica fits anywhere."""
+
+    base_model: str
+    startable: bool  # false if only attached engines know the model by that name
+    devices: int
+    pin: str
+    needs: attached.Needs
+    colocate: Colocation | None
+    held: bool
 
 
 def vacate(state: State) -> None:
@@ -48,12 +61,12 @@ def place(state: State) -> None:
         placed = sum(bool(replica.node) and not replica.draining for replica in pool.replicas)
         for turn, replica in enumerate((r for r in pool.replicas if not r.node), placed):
             turns.append(((turn, pool.created_at, pool.pool_id), pool, replica))
-    reasons: dict[tuple[str, Mode, bool], str] = {}  # the next of a kind would fail alike
+    reasons: dict[_Demand, str] = {}  # room only shrinks, so a demand that failed would again
     for _, pool, replica in sorted(turns, key=lambda each: each[0]):
-        kind = pool.pool_id, replica.mode, replica.colocated
-        reasons[kind] = reasons.get(kind) or _place(state, taken, pool, replica)
-        if reasons[kind]:
-            state.pending_reasons[replica.replica_id] = reasons[kind]
+        demand = _demand(state, pool, replica)
+        reasons[demand] = reasons.get(demand) or _place(state, taken, demand, pool, replica)
+        if reasons[demand]:
+            state.pending_reasons[replica.replica_id] = reasons[demand]
         else:
             pool.settled = True
             state.observed_of(replica)
@@ -64,7 +77,7 @@ def _has_a_spare(state: State, pool: Pool, replica: Replica) -> bool:
     report = state.report_of(replica)
     if not replica.engine_url or report is None or report.replica.state != REPLICA_STATE_FAILED:
         return False
-    taken, needs = _taken(state), attached.needs_of(state, pool, replica.mode)
+    taken, demand = _taken(state), _demand(state, pool, replica)
     own = replica.node, replica.engine_url
     taken.engines.remove(own)
     fit = {
@@ -72,7 +85,7 @@ def _has_a_spare(state: State, pool: Pool, replica: Replica) -> bool:
         for name, agent in state.agents.items()
         for engine in agent.attached
         if not _closed(state, state.nodes[name], None)
-        and not _engine_cause(taken, name, engine, pool, needs)
+        and not _engine_cause(taken, name, engine, demand)
     }
     return bool(fit) and own not in fit
 
@@ -110,15 +123,27 @@ def _taken(state: State) -> _Taken:
     return taken
 
 
-def _place(state: State, taken: _Taken, pool: Pool, replica: Replica) -> str:
-    """Returns why it stays pending, or nothing."""
+def _demand(state: State, pool: Pool, replica: Replica) -> _Demand:
     jobs = state.jobs_of(pool)
-    colocate = jobs[0].spec.colocate if replica.colocated else None
-    if colocate and jobs[0].holds:
+    resolved = pool.model is not None and pool.model.name == pool.base_model
+    # A pool is shared, so one job that wants a single product decides.
+    mixed = replica.colocated or all(job.spec.mix_gpu_products for job in jobs)
+    return _Demand(
+        base_model=pool.base_model,
+        startable=resolved or pool.model_path in ("", pool.base_model),
+        devices=pool.gpus_per_replica,
+        pin="" if mixed else pool.gpu_product,
+        needs=attached.needs_of(state, pool, replica.mode),
+        colocate=jobs[0].spec.colocate if replica.colocated else None,
+        held=replica.colocated and bool(jobs[0].holds),
+    )
+
+
+def _place(state: State, taken: _Taken, demand: _Demand, pool: Pool, replica: Replica) -> str:
+    """Returns why it stays pending, or nothing."""
+    if demand.held:
         return "its trainer holds the devices"
-    # The pool is shared, so one job that wants a single product decides.
-    pin = "" if colocate or all(job.spec.mix_gpu_products for job in jobs) else pool.gpu_product
-    needs = attached.needs_of(state, pool, replica.mode)
+    colocate, pin = demand.colocate, demand.pin
     causes: list[str] = []
     engines: list[tuple[str, AttachedEngine]] = []
     rooms: list[tuple[str, str, list[int]]] = []
@@ -129,13 +154,13 @@ def _place(state: State, taken: _Taken, pool: Pool, replica: Replica) -> str:
             causes.append(f"node {name} {closed}")
         elif state.agents[name].attached:
             for engine in state.agents[name].attached:
-                if cause := _engine_cause(taken, name, engine, pool, needs):
+                if cause := _engine_cause(taken, name, engine, demand):
                     causes.append(f"the attached engine {engine.url} {cause}")
                 else:
                     engines.append((name, engine))
         else:
             free = _free(taken, node, colocate)
-            if cause := _device_cause(node, free, pool, pin):
+            if cause := _device_cause(node, free, demand):
                 causes.append(f"node {name} {cause}")
             else:
                 rooms += [(name, key, value) for key, value in free.items() if pin in ("", key)]
@@ -166,16 +191,14 @@ def _closed(state: State, node: Node, colocate: Colocation | None) -> str:
     return "has the role trainer" if node.labels.get("role", "").lower() == "trainer" else ""
 
 
-def _engine_cause(
-    taken: _Taken, node: str, engine: AttachedEngine, pool: Pool, needs: attached.Needs
-) -> str:
+def _engine_cause(taken: _Taken, node: str, engine: AttachedEngine, demand: _Demand) -> str:
     if (node, engine.url) in taken.engines:
         return "is in use"
     if not engine.refusal and not engine.HasField("facts"):
         return "has not answered"
-    if not engine.refusal and not attached.serves(engine, pool.base_model):
-        return f"serves {engine.facts.served_name}, not {pool.base_model}"
-    return attached.misfit(engine, needs)
+    if not engine.refusal and not attached.serves(engine, demand.base_model):
+        return f"serves {engine.facts.served_name}, not {demand.base_model}"
+    return attached.misfit(engine, demand.needs)
 
 
 def _free(taken: _Taken, node: Node, colocate: Colocation | None) -> dict[str, list[int]]:
@@ -189,17 +212,16 @@ def _free(taken: _Taken, node: Node, colocate: Colocation | None) -> dict[str, l
     return free
 
 
-def _device_cause(node: Node, free: dict[str, list[int]], pool: Pool, pin: str) -> str:
-    resolved = pool.model is not None and pool.model.name == pool.base_model
-    if not resolved and pool.model_path not in ("", pool.base_model):
-        return f"cannot start {pool.base_model}, which is an attached engine's name for its model"
-    if pin and all(device.product != pin for device in node.devices):
-        return f"has no {pin}, which the pool is pinned to (see mix_gpu_products)"
-    most = max((len(value) for key, value in free.items() if pin in ("", key)), default=0)
-    if most < pool.gpus_per_replica:
+def _device_cause(node: Node, free: dict[str, list[int]], demand: _Demand) -> str:
+    if not demand.startable:
+        return f"cannot start {demand.base_model}, which is an attached engine's name for its model"
+    if demand.pin and all(device.product != demand.pin for device in node.devices):
+        return f"has no {demand.pin}, which the pool is pinned to (see mix_gpu_products)"
+    most = max((len(value) for key, value in free.items() if demand.pin in ("", key)), default=0)
+    if most < demand.devices:
         return (
             f"has {most} of its {len(node.devices)} devices free, and a replica needs "
-            f"{pool.gpus_per_replica}"
+            f"{demand.devices}"
         )
     return ""
 
@@ -238,7 +260,7 @@ def _start(
         key=lambda room: (-slots[room[1]], neighbours[room[0]], len(room[2])),
     )
     replica.devices = tuple(free[:size])
-    replica.engine_args = tuple(state.config.for_model(pool.base_model).engine_args)
+    replica.engine_args = engine_args(state, pool)
     taken.devices.update((replica.node, index) for index in replica.devices)
     if not all(job.spec.mix_gpu_products for job in state.jobs_of(pool)):
         pool.gpu_product = pool.gpu_product or product

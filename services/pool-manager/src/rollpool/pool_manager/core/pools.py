@@ -66,6 +66,10 @@ def configured_context(state: State, base_model: str) -> int:
     return int(found[-1][0]) * {"": 1, "k": 1000, "K": 1024}[found[-1][1]] if found else 0
 
 
+def engine_args(state: State, pool: Pool) -> tuple[str, ...]:
+    return tuple(state.config.for_model(pool.base_model).engine_args)
+
+
 def try_again(state: State, pool: Pool) -> None:
     """Gives a pool that could not start new replicas, which begin without a backoff."""
     if pool.start_error:
@@ -76,8 +80,7 @@ def follow_jobs(state: State, now: float) -> None:
     for job in state.jobs.values():
         if job.pool_id not in state.pools:
             create(state, job, now)
-    live = {job.pool_id for job in state.jobs.values()}
-    state.pools = {key: pool for key, pool in state.pools.items() if key in live}
+    state.pools = {key: pool for key, pool in state.pools.items() if key in state.members}
 
 
 def follow_engines(state: State, pool: Pool) -> None:
@@ -92,8 +95,7 @@ def follow_engines(state: State, pool: Pool) -> None:
     contexts = (replica.max_context for replica in pool.replicas)
     pool.max_context = max(filter(None, contexts), default=pool.max_context)
 
-    engine_args = tuple(state.config.for_model(pool.base_model).engine_args)
-    outdated = [r for r in pool.replicas if _failed_on_other_flags(state, r, engine_args)]
+    outdated = [r for r in pool.replicas if _failed_on_other_flags(state, pool, r)]
     if outdated:
         try_again(state, pool)
         pool.replicas = [replica for replica in pool.replicas if replica not in outdated]
@@ -140,10 +142,10 @@ def _worth(state: State, replica: Replica) -> tuple[bool, bool, bool, int]:
     return replica.colocated, bool(replica.node), serving, report.running_attempts if report else 0
 
 
-def _failed_on_other_flags(state: State, replica: Replica, engine_args: tuple[str, ...]) -> bool:
+def _failed_on_other_flags(state: State, pool: Pool, replica: Replica) -> bool:
     report = state.report_of(replica)
     failed = report is not None and report.replica.state == pb.REPLICA_STATE_FAILED
-    return failed and not replica.engine_url and replica.engine_args != engine_args
+    return failed and not replica.engine_url and replica.engine_args != engine_args(state, pool)
 
 
 def _slug(text: str) -> str:

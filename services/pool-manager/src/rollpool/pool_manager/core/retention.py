@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from rollpool.pool_manager.core.nodes import DEAD_AFTER_S
 from rollpool.pool_manager.core.state import State
 
-# Covers reports in flight, and the time that a node has to reconnect after a takeover.
-UNUSED_GRACE_S = DEAD_AFTER_S + 5.0
+# Longer than a node may be silent, so it covers every report that is still on its way.
+UNUSED_GRACE_S = 15.0
 
 
 class Retention:
@@ -20,6 +19,8 @@ class Retention:
     def removable(self, state: State, stored: Set[str], now: float) -> set[str]:
         used = {each.digest for job in state.jobs.values() for each in job.revisions}
         for agent in state.agents.values():
+            if agent.alive and not agent.agent_id:
+                return set()  # it has yet to reconnect, and may need anything
             for report in agent.reports.values():
                 used.update(report.needed_digests, report.digests)
         self._unused_since = {key: self._unused_since.get(key, now) for key in stored - used}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from random import Random
@@ -52,6 +53,7 @@ class State:
     nodes: dict[str, Node] = field(default_factory=dict)
     ended: dict[str, EndedJob] = field(default_factory=dict)  # by uid, oldest first
     # The rest is not stored.
+    members: dict[str, list[Job]] = field(default_factory=dict)  # by pool id; never an empty list
     lease_ends: dict[str, float] = field(default_factory=dict)  # by job uid
     hold_ends: dict[tuple[str, str], float] = field(default_factory=dict)  # by job uid and hold id
     agents: dict[str, Agent] = field(default_factory=dict)  # by node
@@ -69,11 +71,7 @@ class State:
         for key, value in sorted(records.items()):
             match key.partition(":")[0]:
                 case "job":
-                    job = msgspec.json.decode(value, type=Job)
-                    state.jobs[job.job_id] = job
-                    state.lease_ends[job.uid] = now + job.spec.lease_s
-                    for hold_id, hold_s in job.holds.items():
-                        state.hold_ends[job.uid, hold_id] = now + hold_s
+                    state.add_job(msgspec.json.decode(value, type=Job), now)
                 case "pool":
                     pool = msgspec.json.decode(value, type=Pool)
                     state.pools[pool.pool_id] = pool
@@ -95,13 +93,28 @@ class State:
             **{f"ended:{key}": encode(job) for key, job in self.ended.items()},
         }
 
+    def add_job(self, job: Job, now: float) -> None:
+        self.jobs[job.job_id] = job
+        members = self.members.setdefault(job.pool_id, [])
+        bisect.insort(members, job, key=lambda job: (job.created_at, job.job_id))
+        self.lease_ends[job.uid] = now + job.spec.lease_s
+        for hold_id, hold_s in job.holds.items():
+            self.hold_ends[job.uid, hold_id] = now + hold_s
+
+    def remove_job(self, job: Job) -> None:
+        del self.jobs[job.job_id], self.lease_ends[job.uid]
+        self.members[job.pool_id].remove(job)
+        if not self.members[job.pool_id]:
+            del self.members[job.pool_id]
+        for hold_id in job.holds:
+            del self.hold_ends[job.uid, hold_id]
+
     def random_hex(self, digits: int) -> str:
         return f"{self.random.getrandbits(4 * digits):0{digits}x}"
 
     def jobs_of(self, pool: Pool) -> list[Job]:
         """Oldest first."""
-        jobs = (job for job in self.jobs.values() if job.pool_id == pool.pool_id)
-        return sorted(jobs, key=lambda job: (job.created_at, job.job_id))
+        return self.members[pool.pool_id]
 
     def placed(self) -> Iterator[tuple[Pool, Replica]]:
         for pool in self.pools.values():
