@@ -59,7 +59,7 @@ $(UV):
 # The lock is applied as constraints, so that a CPU build of torch brings no CUDA packages.
 $(INSTALLED): pyproject.toml uv.lock | $(UV)
 	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python .venv
-	$(UV) export --quiet --frozen --extra local --no-hashes --no-emit-project -o .cache/locked.txt
+	$(UV) export --quiet --frozen --extra local --extra kubernetes --no-hashes --no-emit-project -o .cache/locked.txt
 	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python $(FIND_LINKS) \
-		--constraints .cache/locked.txt --group dev --editable ".[local]"
+		--constraints .cache/locked.txt --group dev --editable ".[local,kubernetes]"
 	touch $@
