@@ -61,8 +61,7 @@ def sample(address, **options):
 
 
 @pytest.mark.parametrize(
-    "number",
-    [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, 9))],
+    "number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )
 def test_no_process_is_left_however_up_is_ended(up, tmp_path, number):
     running = up()
@@ -84,7 +83,9 @@ def test_state_survives_a_restart_and_a_second_up_is_refused(up, tmp_path):
     second = up(data_dir=data_dir)
     assert second.wait(30) == 1
     assert re.fullmatch(r"Error: another `rollpool up` uses .*\n", second.output())
-    first.stop()
+    first.signal(signal.SIGTERM)
+    assert first.wait(30) == 0
+    wait_until(lambda: not marked(tmp_path))
     address = up(data_dir=data_dir).wait_for_address()
     assert sample(address, request_id="kept").seed == before.seed
     assert sample(address).revision == "step-1"

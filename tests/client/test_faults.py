@@ -102,6 +102,7 @@ def test_futures_and_streams_survive_a_restart_of_the_dispatcher(stack, job):
     during = job.sample(PROMPT, **SHORT)
     stack.dispatcher.restart()
     for chunk in stream:
+        assert chunk.offset <= len(tokens)
         tokens[chunk.offset :] = chunk.token_ids.tolist()
     assert tokens == stream.result().sequences[0].token_ids.tolist()
     assert lengths([future, during, stream]) == [1000, 4, 1000]
@@ -124,8 +125,9 @@ def test_what_redis_loses_is_submitted_again(stack, job):
     kept_bytes = log.stat().st_size
     stack.redis.restart()
     future, stream = job.sample(PROMPT, **LONG), job.stream(PROMPT, **LONG)
-    cancelled = job.sample(PROMPT, **ENDLESS)
-    for request in (future, stream, cancelled):
+    cancelled = job.stream(PROMPT, **ENDLESS)
+    tokens = next(cancelled).token_ids.tolist()
+    for request in (future, stream):
         wait_for_tokens(job, request)
     stack.redis.kill()
     cancelled.cancel()
@@ -133,7 +135,10 @@ def test_what_redis_loses_is_submitted_again(stack, job):
         file.truncate(kept_bytes)
     stack.redis.restart()
     assert lengths([future, stream]) == [1000, 1000]
-    assert cancelled.result(20).sequences[0].finish_reason == "cancelled"
+    for chunk in cancelled:
+        tokens[chunk.offset :] = chunk.token_ids.tolist()
+    (sequence,) = cancelled.result().sequences
+    assert (sequence.finish_reason, sequence.token_ids.tolist()) == ("cancelled", tokens)
 
 
 @pytest.mark.slow

@@ -159,3 +159,18 @@ async def test_the_async_client_samples_and_streams_and_leaves_no_task(stack, jo
         streamed = np.concatenate([chunk.token_ids for chunk in chunks])
         assert np.array_equal(streamed, (await future).sequences[0].token_ids)
     assert asyncio.all_tasks() == before
+
+
+async def test_closing_the_client_ends_calls_that_are_in_flight(stack, job):
+    async with stack.async_client() as client:
+        attached = await client.get_job(job.job_id)
+        await attached.sample(PROMPT, request_id="known", **EIGHT)
+        stack.pool_manager.freeze()
+        stack.dispatcher.freeze()
+        calls = asyncio.gather(
+            attached.revisions(), attached.status("known"), return_exceptions=True
+        )
+        await asyncio.sleep(0)
+    stack.pool_manager.thaw()
+    stack.dispatcher.thaw()
+    assert [error.reason for error in await calls] == ["CLIENT_CLOSED"] * 2

@@ -21,12 +21,14 @@ from rollpool.common.service import flag
 
 _QUESTIONS = {
     "What is 2 + 3?": 5,
-    "What is 9 - 4?": 5,
+    "What is 15 - 6?": 9,
     "What is 6 * 7?": 42,
-    "What is 12 + 19?": 31,
+    "What is 27 + 19?": 46,
 }
+# Without an example, a small model writes an essay.
+_EXAMPLE = ("What is 4 + 4?", "4 + 4 = 8.")
 _GROUP_SIZE = 4
-_MAX_TOKENS = 40
+_MAX_TOKENS = 24
 _REPLICAS = 2
 # Covers downloading a larger --model.
 _READY_TIMEOUT_S = 1800.0
@@ -77,14 +79,17 @@ def _sample(job: Job, tokenizer: Any) -> Batch:
         return float(re.findall(r"\d+", line)[-1:] == [str(_QUESTIONS[prompt.data])])
 
     chat = bool(tokenizer.chat_template)
-    prompts = [Prompt(text.encode(tokenizer, each, chat=chat), data=each) for each in _QUESTIONS]
+    prompts = [
+        Prompt(text.encode(tokenizer, *_EXAMPLE, question, chat=chat), data=question)
+        for question in _QUESTIONS
+    ]
     rollouts = job.rollouts(
         prompts,
         n=_GROUP_SIZE,
         reward=reward,
         keep=lambda group: True,  # a trainer would drop the groups whose rewards are all equal
         max_tokens=_MAX_TOKENS,
-        temperature=0.7,
+        temperature=0.8,
     )
     return rollouts.next_batch(groups=len(prompts))
 
@@ -94,15 +99,15 @@ def _answer(tokenizer: Any, sequence: Sequence) -> str:
 
 
 def _show(console: Console, batch: Batch, tokenizer: Any, elapsed_s: float) -> None:
-    table = Table("Question", "Answer", box=box.SIMPLE_HEAD)
+    table = Table("Question and answers", box=box.SIMPLE_HEAD)
     for heading in ("Reward", "Tokens", "Logprob"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Revision", no_wrap=True)
     for group in batch.groups:
+        table.add_row(group.prompt.data, style="bold")
         for sequence, reward in zip(group.sequences, group.rewards, strict=True):
             answer = text.printable(" ".join(_answer(tokenizer, sequence).split()))
             table.add_row(
-                group.prompt.data if sequence is group.sequences[0] else "",
                 answer + ("…" if sequence.finish_reason == "length" else ""),
                 f"{reward:g}",
                 str(len(sequence.token_ids)),

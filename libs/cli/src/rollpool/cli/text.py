@@ -40,10 +40,11 @@ def load_tokenizer(model: str, commit: str = "") -> Any:
         raise click.ClickException(f"cannot load the tokenizer of {model}: {cause}") from None
 
 
-def encode(tokenizer: Any, text: str, *, chat: bool) -> list[int]:
+def encode(tokenizer: Any, *turns: str, chat: bool) -> list[int]:
+    """The user has the first turn, and every other one."""
     if not chat:
-        return list(tokenizer.encode(text))
+        return list(tokenizer.encode("\n".join(turns)))
     if not tokenizer.chat_template:
         raise click.ClickException("the model's tokenizer has no chat template")
-    turn = [{"role": "user", "content": text}]
-    return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
+    talk = [{"role": ("user", "assistant")[i % 2], "content": each} for i, each in enumerate(turns)]
+    return list(tokenizer.apply_chat_template(talk, add_generation_prompt=True, return_dict=False))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Literal, Self, Unpack
 
 from rollpool.client.async_job import LONG_CALL_S, AsyncJob
-from rollpool.client.courier import client_closed
 from rollpool.client.options import JobOptions, build_job, fill
+from rollpool.client.peers import client_closed
 from rollpool.client.pool_managers import PoolManagers, parse_addresses
 from rollpool.v1 import pool_pb2, resources_pb2
 

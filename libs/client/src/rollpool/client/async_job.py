@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollpool.client import options as arguments
-from rollpool.client.courier import Courier, client_closed
+from rollpool.client.courier import Courier
 from rollpool.client.dispatchers import CALL_TIMEOUT_S, Dispatchers
 from rollpool.client.future import SampleFuture, WaitTimeout, when_done
 from rollpool.client.options import JobChanges, RequestOptions, SampleOptions
-from rollpool.client.peers import Tasks, can_retry, retry_delay_s
+from rollpool.client.peers import Tasks, can_retry, client_closed, retry_delay_s
 from rollpool.client.pool_managers import PoolManagers
 from rollpool.client.readiness import Readiness
 from rollpool.client.resources import RequestStatus, Revision, read_revision

@@ -19,10 +19,10 @@ from typing import Any
 import grpc
 
 from rollpool.client.dispatchers import Dispatchers
-from rollpool.client.future import SampleFuture, WaitTimeout
+from rollpool.client.future import EXPLAIN_S, SampleFuture, WaitTimeout
 from rollpool.client.ledger import Ledger
 from rollpool.client.outbox import MAX_BATCH_REQUESTS, Entry, deadline_s
-from rollpool.client.peers import Tasks, can_retry, retry_delay_s
+from rollpool.client.peers import Tasks, can_retry, client_closed, retry_delay_s
 from rollpool.client.resources import RequestStatus, read_status
 from rollpool.common.errors import RollpoolError, from_proto, unavailable
 from rollpool.v1 import sampling_pb2 as pb
@@ -31,13 +31,9 @@ from rollpool.v1 import sampling_pb2 as pb
 _MAX_SUBMITS_IN_FLIGHT = 2
 # How often deadlines are checked and results released. Nobody waits for a release.
 _CHORES_EVERY_S = 0.1
-# For calls that are a courtesy, and must not keep the caller from going on.
-_COURTESY_S = 2.0
+# How long closing tries to send the last cancels and releases.
+_FAREWELL_S = 2.0
 _BATCH_LIMIT_CODES = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
-
-
-def client_closed() -> RollpoolError:
-    return RollpoolError(grpc.StatusCode.CANCELLED, "CLIENT_CLOSED", "the client has been closed")
 
 
 class Courier:
@@ -121,7 +117,7 @@ class Courier:
 
     async def timed_out(self, request_id: str, timeout: float | None) -> WaitTimeout:
         try:
-            async with asyncio.timeout(_COURTESY_S):
+            async with asyncio.timeout(EXPLAIN_S):
                 why = f"it is {await self.status(request_id)}"
         except RollpoolError as error:
             why = error.message
@@ -138,7 +134,7 @@ class Courier:
         if self._resume:
             self._resume.cancel()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_COURTESY_S):
+            async with asyncio.timeout(_FAREWELL_S):
                 await self._send_cancels(self.ledger.cancels_due(float("inf")))
                 await self._send_releases()
         for entry in list(self.ledger.pending.values()):

@@ -42,8 +42,8 @@ class Dispatchers:
         """Waits for the pool-manager's list, if no dispatcher is known yet."""
         if not self._peers.listed:
             self._hurry()
-            assert self._refreshing is not None
-            await asyncio.wait([self._refreshing])
+            if self._refreshing:
+                await asyncio.wait([self._refreshing])
 
     @contextlib.asynccontextmanager
     async def open(
@@ -51,7 +51,7 @@ class Dispatchers:
     ) -> AsyncIterator[Any]:
         """One try at a call. Inside, its failure is a RollpoolError."""
         await self.learn()
-        if not self._peers.listed:
+        if not self._peers.listed and not self._peers.closed:
             raise unavailable(
                 "DISPATCHER_UNAVAILABLE", "the pool-manager has named no dispatcher; start one"
             )
@@ -66,6 +66,7 @@ class Dispatchers:
             return await call
 
     async def close(self) -> None:
+        self._peers.closed = True
         await self._tasks.close()
         await self._peers.close()
 
@@ -74,7 +75,7 @@ class Dispatchers:
 
     def _refresh_after(self, age_s: float) -> None:
         idle = self._refreshing is None or self._refreshing.done()
-        if idle and time.monotonic() - self._refreshed_at >= age_s:
+        if idle and not self._peers.closed and time.monotonic() - self._refreshed_at >= age_s:
             self._refreshed_at = time.monotonic()
             self._refreshing = self._tasks.start(self._refresh())
 

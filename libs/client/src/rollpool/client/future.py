@@ -14,6 +14,9 @@ import grpc
 from rollpool.client.results import Result
 from rollpool.common.errors import RollpoolError
 
+# How much longer a wait that has timed out may take to learn why.
+EXPLAIN_S = 2.0
+
 
 class WaitTimeout(RollpoolError, TimeoutError):
     """The caller's own time limit has passed. The work goes on."""
@@ -62,11 +65,21 @@ class SampleFuture(Future[Result]):
             try:
                 self.exception(timeout)
             except TimeoutError:
-                asking = self._owner.timed_out(self.request_id, timeout)
-                error = asyncio.run_coroutine_threadsafe(asking, self._owner.loop).result()
+                error = self._explain(timeout)
                 if not self.done():
                     raise error from None
         return super().result()
+
+    def _explain(self, timeout: float | None) -> WaitTimeout:
+        loop = self._owner.loop
+        if loop.is_running():
+            asking = self._owner.timed_out(self.request_id, timeout)
+            with contextlib.suppress(TimeoutError):
+                return asyncio.run_coroutine_threadsafe(asking, loop).result(2 * EXPLAIN_S)
+        return WaitTimeout(
+            f"request {self.request_id!r} has no result after {timeout:g} s; "
+            "its client's event loop is blocked or has stopped"
+        )
 
     def __await__(self) -> Generator[Any, None, Result]:
         """Cancelling the task that awaits cancels the request."""

@@ -34,6 +34,10 @@ _HANDLER_FAULT = "Unexpected "
 _MAX_HANDLER_FAULTS = 5
 
 
+def client_closed() -> RollpoolError:
+    return RollpoolError(grpc.StatusCode.CANCELLED, "CLIENT_CLOSED", "the client has been closed")
+
+
 def can_retry(error: RollpoolError) -> bool:
     return error.retry_delay_s is not None or error.code is grpc.StatusCode.UNAVAILABLE
 
@@ -80,7 +84,7 @@ class Peer(Generic[Stub]):
             answer = await self._health.Check(
                 health_pb2.HealthCheckRequest(), timeout=_PROBE_TIMEOUT_S
             )
-        except grpc.RpcError:
+        except (grpc.RpcError, grpc.aio.UsageError):
             return None
         return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
@@ -90,6 +94,7 @@ class Peers(Generic[Stub]):
         self, role: str, make_stub: Callable[[Any], Stub], on_failure: Callable[[], object]
     ) -> None:
         self.listed: dict[str, Peer[Stub]] = {}
+        self.closed = False
         self._role = role
         self._make_stub = make_stub
         self._on_failure = on_failure
@@ -106,6 +111,8 @@ class Peers(Generic[Stub]):
 
     def choose(self, preferred: str) -> Peer[Stub]:
         """The preferred one, else the first; but those that failed lately come last."""
+        if self.closed:
+            raise client_closed()
         lately = time.monotonic() - _AVOID_S
         return min(
             self.listed.values(),
@@ -131,6 +138,8 @@ class Peers(Generic[Stub]):
             task = asyncio.current_task()
             if task is None or task.cancelling():
                 raise
+            if self.closed:
+                raise client_closed() from None
             raise self._silent(peer, "it ignores health checks") from None
         else:
             peer.faults = 0
@@ -139,6 +148,7 @@ class Peers(Generic[Stub]):
             call.cancel()
 
     async def close(self) -> None:
+        self.closed = True
         await self._tasks.close()
         for peer in self._open.values():
             await peer.channel.close(None)

@@ -28,11 +28,12 @@ class Readiness:
         hopeless = [replica for replica in pool.replicas if self._keeps_failing(replica, now)]
         if self._ready() >= self._wanted:
             return True
-        if hopeless and len(pool.replicas) - len(hopeless) < self._wanted:
+        if pool.start_error or (hopeless and len(pool.replicas) - len(hopeless) < self._wanted):
+            cause = pool.start_error or hopeless[0].reason
             raise RollpoolError(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "POOL_CANNOT_START",
-                f"the engine for {pool.base_model} keeps failing: {hopeless[0].reason}",
+                f"the engine for {pool.base_model} keeps failing: {cause}",
             )
         return False
 

@@ -33,7 +33,8 @@ class AsyncStream:
         self._chunks: asyncio.Queue[Chunk | None] = asyncio.Queue()
         entry = courier.new_entry(request)
         self._future = entry.future
-        self._future.add_done_callback(lambda _: self._chunks.put_nowait(None))
+        self._given: dict[int, int] = {}  # how many tokens each sequence has by the chunks
+        self._future.add_done_callback(self._end)
         self.request_id = entry.future.request_id
         courier.adopt(entry, self._follow(entry))
 
@@ -64,6 +65,20 @@ class AsyncStream:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def _give(self, chunk: Chunk) -> None:
+        self._given[chunk.index] = chunk.offset + len(chunk.token_ids)
+        self._chunks.put_nowait(chunk)
+
+    def _end(self, _: object) -> None:
+        """Takes back tokens that an earlier connection gave and that the result does not have."""
+        if self._future.exception() is None:
+            result = self._future.result()
+            for each in result.sequences:
+                if self._given.get(each.index, 0) > (end := len(each.token_ids)):
+                    nothing = each.token_ids[end:], each.logprobs[end:]
+                    self._give(Chunk(each.index, end, *nothing, result.revision))
+        self._chunks.put_nowait(None)
+
     async def _follow(self, entry: Entry) -> None:
         for failures in itertools.count():
             try:
@@ -83,7 +98,7 @@ class AsyncStream:
         async with self._courier.dispatchers.open("StreamSample", request) as call:
             async for event in call:
                 if event.HasField("chunk") and not entry.done:
-                    self._chunks.put_nowait(read_chunk(event.chunk))
+                    self._give(read_chunk(event.chunk))
                 elif event.HasField("acceptance"):
                     ledger.accepted(entry, event.acceptance, time.monotonic())
                 elif event.HasField("result"):
