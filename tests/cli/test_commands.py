@@ -7,7 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from rollpool.cli.main import rollpool
-from tests.support.models import adapter, micro_model
+from rollpool.cli.text import load_tokenizer
+from tests.support.models import adapter, micro_model, tiny_model
 from tests.support.waiting import wait_until
 
 JOB = "[bold]a job[/nothing] :smile:\x1b[2J"
@@ -94,3 +95,15 @@ def test_every_flag_has_its_variable():
     options = [p for command in commands for p in command.params if isinstance(p, click.Option)]
     assert len(options) > 30
     assert [each.name for each in options if not str(each.envvar).startswith("ROLLPOOL_")] == []
+
+
+@pytest.mark.slow
+def test_sample_takes_and_gives_text_through_the_models_tokenizer(run, stack):
+    job = stack.client().create_job("words", tiny_model(), "lora")
+    tokenizer = load_tokenizer(str(tiny_model()))
+    (expected,) = job.sample(tokenizer.encode("hello"), seed=0, max_tokens=9).result(60).sequences
+    shown = run("sample", "words", "--text", "hello", "--seed", 0, "--max-tokens", 9, "--json")
+    (sequence,) = json.loads(shown.stdout)["sequences"]
+    assert sequence["token_ids"] == expected.token_ids.tolist()
+    assert sequence["text"] == tokenizer.decode(sequence["token_ids"], skip_special_tokens=True)
+    job.delete()

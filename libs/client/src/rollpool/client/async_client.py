@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, Self, Unpack
 
 from rollpool.client.async_job import LONG_CALL_S, AsyncJob
+from rollpool.client.dispatchers import Dispatchers
 from rollpool.client.options import JobOptions, build_job, fill
 from rollpool.client.peers import client_closed
 from rollpool.client.pool_managers import PoolManagers, parse_addresses
@@ -26,7 +27,7 @@ class AsyncClient:
         if address is None:
             address = os.environ.get("ROLLPOOL_POOL_MANAGER", DEFAULT_ADDRESS)
         self._addresses = parse_addresses(address)
-        self._connected: PoolManagers | None = None
+        self._connected: tuple[PoolManagers, Dispatchers] | None = None
         self._jobs: dict[str, AsyncJob] = {}  # by uid
         self._closed = False
 
@@ -40,12 +41,14 @@ class AsyncClient:
         """Creates a job, or finds the same one again, and renews its lease from now on."""
         request = build_job(job_id, base_model, tuning, options)
         job = (await self._pool_managers.call("CreateJob", request, timeout_s=LONG_CALL_S)).job
-        return await self._attach(job, job.lease_s)
+        created = await self._attach(job)
+        created._keep_alive(job.lease_s)
+        return created
 
     async def get_job(self, job_id: str) -> AsyncJob:
         """Attaches to a live job without renewing its lease."""
         request = fill(pool_pb2.GetJobRequest(), job_id=job_id)
-        return await self._attach((await self._pool_managers.call("GetJob", request)).job, None)
+        return await self._attach((await self._pool_managers.call("GetJob", request)).job)
 
     async def list_jobs(self) -> list[resources_pb2.Job]:
         return list((await self._pool_managers.call("ListJobs", pool_pb2.ListJobsRequest())).jobs)
@@ -69,8 +72,8 @@ class AsyncClient:
             return
         self._closed = True
         await asyncio.gather(*(job._close() for job in self._jobs.values()))
-        if self._connected:
-            await self._connected.close()
+        for servers in reversed(self._connected or ()):
+            await servers.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -80,15 +83,19 @@ class AsyncClient:
 
     @property
     def _pool_managers(self) -> PoolManagers:
+        return self._connect()[0]
+
+    def _connect(self) -> tuple[PoolManagers, Dispatchers]:
         if self._closed:
             raise client_closed()
         if self._connected is None:
-            self._connected = PoolManagers(self._addresses)
+            pool_managers = PoolManagers(self._addresses)
+            self._connected = pool_managers, Dispatchers(pool_managers)
         return self._connected
 
-    async def _attach(self, found: resources_pb2.Job, renew_lease_s: float | None) -> AsyncJob:
+    async def _attach(self, found: resources_pb2.Job) -> AsyncJob:
+        # Now, so that sampling works even if the pool-manager goes down before the first request.
+        await self._connect()[1].learn(found.pool_id)
         if found.uid not in self._jobs:
-            self._jobs[found.uid] = AsyncJob(self._pool_managers, found)
-        job = self._jobs[found.uid]
-        await job._attach(renew_lease_s)
-        return job
+            self._jobs[found.uid] = AsyncJob(*self._connect(), found)
+        return self._jobs[found.uid]

@@ -49,14 +49,16 @@ _RELEASE_PATIENCE_S = 10.0
 class AsyncJob:
     """Made by `AsyncClient.create_job` or `AsyncClient.get_job`."""
 
-    def __init__(self, pool_managers: PoolManagers, job: resources_pb2.Job) -> None:
+    def __init__(
+        self, pool_managers: PoolManagers, dispatchers: Dispatchers, job: resources_pb2.Job
+    ) -> None:
         self.job_id = job.job_id
         self.uid = job.uid
         self.base_model = job.base_model
         self.tuning = "lora" if job.tuning == resources_pb2.TUNING_LORA else "full"
         self.pool_id = job.pool_id
         self._pool_managers = pool_managers
-        self._courier = Courier(Dispatchers(pool_managers, job.pool_id), job.job_id, job.uid)
+        self._courier = Courier(dispatchers, job)
         self._tasks = Tasks()
         self._renewing: asyncio.Task[None] | None = None
         self._closed = False
@@ -219,19 +221,16 @@ class AsyncJob:
         while True:
             request.drain_timeout_s = left_s = max(give_up_at - time.monotonic(), 0.0)
             try:
-                dispatchers = self._courier.dispatchers
-                answer = await dispatchers.call("CloseRollout", request, left_s + CALL_TIMEOUT_S)
+                answer = await self._courier.call("CloseRollout", request, left_s + CALL_TIMEOUT_S)
                 return bool(answer.drained)
             except RollpoolError as error:
                 if not can_retry(error) or time.monotonic() >= give_up_at:
                     raise
                 await asyncio.sleep(retry_delay_s(error, next(failures)))
 
-    async def _attach(self, renew_lease_s: float | None) -> None:
-        if renew_lease_s and (self._renewing is None or self._renewing.done()):
-            self._renewing = self._tasks.start(self._renew(renew_lease_s))
-        # Now, so that sampling works even if the pool-manager goes down before the first request.
-        await self._courier.dispatchers.learn()
+    def _keep_alive(self, lease_s: float) -> None:
+        if self._renewing is None or self._renewing.done():
+            self._renewing = self._tasks.start(self._renew(lease_s))
 
     async def _close(self) -> None:
         self._closed = True

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -26,6 +27,7 @@ from rollpool.client.peers import Tasks, can_retry, client_closed, retry_delay_s
 from rollpool.client.resources import RequestStatus, read_status
 from rollpool.common.errors import RollpoolError, from_proto, unavailable
 from rollpool.v1 import sampling_pb2 as pb
+from rollpool.v1.resources_pb2 import Job
 
 # One call travels while the dispatcher stores another. More would only make the batches smaller.
 _MAX_SUBMITS_IN_FLIGHT = 2
@@ -37,12 +39,13 @@ _BATCH_LIMIT_CODES = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE
 
 
 class Courier:
-    def __init__(self, dispatchers: Dispatchers, job_id: str, job_uid: str) -> None:
+    def __init__(self, dispatchers: Dispatchers, job: Job) -> None:
         self.loop = asyncio.get_running_loop()
         self.thread_id = threading.get_ident()
-        self.dispatchers = dispatchers
+        self.open = functools.partial(dispatchers.open, job.pool_id)
+        self.call = functools.partial(dispatchers.call, job.pool_id)
         self.ledger = Ledger()
-        self.job: dict[str, Any] = {"job_id": job_id, "job_uid": job_uid}
+        self.job: dict[str, Any] = {"job_id": job.job_id, "job_uid": job.uid}
         self._tasks = Tasks()
         self._id_prefix = os.urandom(10).hex()
         self._ids = itertools.count()
@@ -103,7 +106,7 @@ class Courier:
             return RequestStatus("unsent", "sending", "it is on its way to a dispatcher")
         request = pb.GetRequestRequest(request_id=request_id, **self.job)
         try:
-            return read_status(await self.dispatchers.call("GetRequest", request))
+            return read_status(await self.call("GetRequest", request))
         except RollpoolError as error:
             if entry is None:
                 raise
@@ -139,7 +142,6 @@ class Courier:
                 await self._send_releases()
         for entry in list(self.ledger.pending.values()):
             self.ledger.finish(entry, client_closed())
-        await self.dispatchers.close()
 
     def _post(self, item: Entry | SampleFuture) -> bool:
         with self._lock:
@@ -208,7 +210,7 @@ class Courier:
     async def _submit(self, batch: list[Entry]) -> None:
         request = pb.SubmitRequest(requests=[entry.request for entry in batch])
         try:
-            answer = await self.dispatchers.call("Submit", request)
+            answer = await self.call("Submit", request)
         except RollpoolError as error:
             if len(batch) > 1 and error.code in _BATCH_LIMIT_CODES and not can_retry(error):
                 self.ledger.outbox.too_big(batch)
@@ -249,7 +251,7 @@ class Courier:
                 return
             request = pb.WatchResultsRequest(request_ids=watched, **self.job)
             try:
-                async with self.dispatchers.open("WatchResults", request) as call:
+                async with self.open("WatchResults", request) as call:
                     async for answer in call:
                         self._read_results(watched, answer)
                 if watched:
@@ -282,7 +284,7 @@ class Courier:
         start, most = 0, MAX_BATCH_REQUESTS
         while some := ids[start : start + most]:
             try:
-                await self.dispatchers.call(method, kind(request_ids=some, **self.job))
+                await self.call(method, kind(request_ids=some, **self.job))
             except RollpoolError as error:
                 if can_retry(error):
                     break

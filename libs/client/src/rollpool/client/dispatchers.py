@@ -29,17 +29,18 @@ CALL_TIMEOUT_S = 60.0
 
 
 class Dispatchers:
-    def __init__(self, pool_managers: PoolManagers, pool_id: str) -> None:
+    def __init__(self, pool_managers: PoolManagers) -> None:
         self._pool_managers = pool_managers
-        self._pool_id = pool_id
         self._peers: Peers[Any] = Peers("dispatcher", SamplingServiceStub, self._hurry)
-        self._reader = ""
+        self._readers: dict[str, str] = {}  # by pool
+        self._pools_in_use: set[str] = set()  # since the last refresh
         self._tasks = Tasks()
         self._refreshing: asyncio.Task[None] | None = None
         self._refreshed_at = -_REFRESH_S
 
-    async def learn(self) -> None:
+    async def learn(self, pool_id: str) -> None:
         """Waits for the pool-manager's list, if no dispatcher is known yet."""
+        self._pools_in_use.add(pool_id)
         if not self._peers.listed:
             self._hurry()
             if self._refreshing:
@@ -47,22 +48,25 @@ class Dispatchers:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, method: str, request: Message, timeout_s: float | None = None
+        self, pool_id: str, method: str, request: Message, timeout_s: float | None = None
     ) -> AsyncIterator[Any]:
         """One try at a call. Inside, its failure is a RollpoolError."""
-        await self.learn()
+        await self.learn(pool_id)
         if not self._peers.listed and not self._peers.closed:
             raise unavailable(
                 "DISPATCHER_UNAVAILABLE", "the pool-manager has named no dispatcher; start one"
             )
-        self._refresh_after(_REFRESH_S if self._reader else 2 * _HURRIED_REFRESH_S)
-        peer = self._peers.choose(self._reader)
+        reader = self._readers.get(pool_id, "")
+        self._refresh_after(_REFRESH_S if reader else 2 * _HURRIED_REFRESH_S)
+        peer = self._peers.choose(reader)
         call = getattr(peer.stub, method)(request, timeout=timeout_s)
         with self._peers.guard(peer, call):
             yield call
 
-    async def call(self, method: str, request: Message, timeout_s: float = CALL_TIMEOUT_S) -> Any:
-        async with self.open(method, request, timeout_s) as call:
+    async def call(
+        self, pool_id: str, method: str, request: Message, timeout_s: float = CALL_TIMEOUT_S
+    ) -> Any:
+        async with self.open(pool_id, method, request, timeout_s) as call:
             return await call
 
     async def close(self) -> None:
@@ -86,8 +90,15 @@ class Dispatchers:
             if addresses := list(listed.addresses):
                 random.shuffle(addresses)
                 self._peers.set_addresses(sorted(addresses, key=self._is_new))
-            found = await self._ask("GetPool", pool_pb2.GetPoolRequest(pool_id=self._pool_id))
-            self._reader = found.pool.backlog.reader
+            pool_ids, self._pools_in_use = self._pools_in_use, set()
+            self._readers = {pool_id: await self._find_reader(pool_id) for pool_id in pool_ids}
+
+    async def _find_reader(self, pool_id: str) -> str:
+        try:
+            found = await self._ask("GetPool", pool_pb2.GetPoolRequest(pool_id=pool_id))
+        except RollpoolError:
+            return self._readers.get(pool_id, "")
+        return str(found.pool.backlog.reader)
 
     def _is_new(self, address: str) -> bool:
         return address not in self._peers.listed

@@ -95,7 +95,7 @@ class AsyncStream:
     async def _read(self, entry: Entry) -> None:
         ledger = self._courier.ledger
         request = sampling_pb2.StreamSampleRequest(request=entry.request)
-        async with self._courier.dispatchers.open("StreamSample", request) as call:
+        async with self._courier.open("StreamSample", request) as call:
             async for event in call:
                 if event.HasField("chunk") and not entry.done:
                     self._give(read_chunk(event.chunk))
