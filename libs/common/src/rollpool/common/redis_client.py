@@ -22,14 +22,9 @@ log = logging.getLogger(__name__)
 FORMAT_KEY = "rollpool:format"
 FORMAT_VERSION = 1
 
-# Redis is down, still loading, or no longer the primary. Whether a write took effect is unknown.
-REDIS_DOWN = (
-    exceptions.ConnectionError,
-    exceptions.TimeoutError,
-    exceptions.ReadOnlyError,
-    exceptions.ClusterDownError,
-    OSError,
-)
+# Redis is down, loading, no longer the primary, or out of memory or disk. Several of these come as
+# a plain ResponseError. Whether a write took effect is unknown.
+REDIS_DOWN = (exceptions.RedisError, OSError)
 
 # Longer than any blocking read that the services make, and than writing the largest result.
 _SOCKET_TIMEOUT_S = 30.0
@@ -94,7 +89,7 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
 
 
 def redis_unavailable(error: Exception) -> RollpoolError:
-    return unavailable("REDIS_UNAVAILABLE", f"Redis does not answer ({error}); try again")
+    return unavailable("REDIS_UNAVAILABLE", f"Redis is not available ({error}); try again")
 
 
 async def wait_for_redis(redis: Redis) -> None:
@@ -120,7 +115,8 @@ async def _check(redis: Redis) -> None:
             f"Redis has maxmemory-policy {policy}, which could drop requests and results; "
             "set it to noeviction"
         )
-    await redis.set(FORMAT_KEY, FORMAT_VERSION, nx=True)
+    if not await redis.exists(FORMAT_KEY):  # a full Redis would refuse even a SET that does nothing
+        await redis.set(FORMAT_KEY, FORMAT_VERSION, nx=True)
     found = int(await redis.get(FORMAT_KEY) or FORMAT_VERSION)
     if found > FORMAT_VERSION:
         raise _unfit(

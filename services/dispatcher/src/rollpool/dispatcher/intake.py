@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import math
 import random
 import time
 from collections import defaultdict
@@ -44,7 +45,7 @@ class Intake:
     def __init__(self, redis: Redis, store: RequestStore, cluster: Cluster) -> None:
         self._redis, self._store, self._cluster = redis, store, cluster
         self._accept = Batcher(self._run_script)
-        self._memory_full = False
+        self._room_bytes = math.inf  # what Redis may still take: the last reading, less our writes
 
     async def submit(
         self, requests: Sequence[SampleRequest], endpoint: str, partition: str
@@ -68,7 +69,8 @@ class Intake:
         while True:
             with contextlib.suppress(*REDIS_DOWN):
                 memory = await self._redis.info("memory")
-                self._memory_full = 0 < MEMORY_SHARE * memory["maxmemory"] < memory["used_memory"]
+                most_bytes = MEMORY_SHARE * memory["maxmemory"] or math.inf
+                self._room_bytes = most_bytes - memory["used_memory"]
             await asyncio.sleep(_MEMORY_POLL_S)
 
     async def _submit(
@@ -109,8 +111,10 @@ class Intake:
 
     async def _run_script(self, job: JobRef, batch: list[Candidate]) -> list[Record | str | None]:
         limits, now_ms = self._cluster.config.limits, int(time.time() * 1000)
+        full = self._room_bytes <= 0
+        self._room_bytes -= sum(len(candidate.entry) for candidate in batch)
         try:
-            verdicts = await self._store.accept(now_ms, job, batch, limits, self._memory_full)
+            verdicts = await self._store.accept(now_ms, job, batch, limits, full)
         except REDIS_DOWN as error:
             raise redis_unavailable(error) from None
         return [None] * len(batch) if verdicts is None else list(verdicts)

@@ -64,12 +64,12 @@ class Readers:
 
     async def _compete(self, pool_id: str) -> None:
         stream = PoolStream(self._redis, pool_id, self._holder)
-        highest_epoch, first, going_on = 0, True, True
+        highest_epoch, first, going_on, trouble = 0, True, True, ""
         while going_on:
             try:
                 patience_ms = 0 if self._is_preferred(pool_id) else _PATIENCE_MS
                 taken = await stream.take_lease(self._address, patience_ms, highest_epoch, first)
-                first = False
+                first, trouble = False, ""
                 if taken:
                     highest_epoch = stream.epoch
                     await self._read(stream)
@@ -80,8 +80,9 @@ class Readers:
                 epochs = [e.epoch for e in lost.exceptions if isinstance(e, LeaseLost)]
                 highest_epoch = max(highest_epoch, *epochs)
                 log.warning("lost the lease of pool %s", pool_id)
-            except* REDIS_DOWN:
-                pass  # `_read` has said so, and the next try waits for Redis
+            except* REDIS_DOWN as down:
+                if trouble != (trouble := str(down.exceptions[0])):
+                    log.warning("cannot read pool %s for now: %s", pool_id, trouble)
             await asyncio.sleep(_TRY_S)
         self._competing.remove(pool_id)
 
@@ -93,9 +94,6 @@ class Readers:
         except asyncio.CancelledError:
             with contextlib.suppress(LeaseLost, *REDIS_DOWN):
                 await asyncio.wait_for(stream.give_up(), _HAND_OVER_S)
-            raise
-        except ExceptionGroup as group:
-            log.info("stopped reading pool %s: %r", stream.pool_id, group.exceptions[0])
             raise
         finally:
             del self.reading[stream.pool_id]

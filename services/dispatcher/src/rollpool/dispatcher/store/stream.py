@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
+from redis.exceptions import OutOfMemoryError
 
 from rollpool.common.catalog import catalog_key, pool_prefix
 from rollpool.dispatcher.core.ledger import StreamEntry
@@ -46,7 +48,8 @@ class PoolStream:
 
     async def take_lease(self, address: str, patience_ms: int, above: int, first: bool) -> bool:
         """Takes it once it has been free for `patience_ms`, with an epoch over `above`."""
-        await self._redis.sadd(POOLS_KEY, self.pool_id)
+        with contextlib.suppress(OutOfMemoryError):  # a full Redis needs a reader most of all
+            await self._redis.sadd(POOLS_KEY, self.pool_id)
         args: list[str | int] = [self._holder, address, LEASE_MS, patience_ms, above, int(first)]
         self.epoch = await self._lease(self._keys[:1], args)
         if self.epoch:
