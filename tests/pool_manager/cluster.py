@@ -130,7 +130,8 @@ class Cluster:
         self.reconcile()
 
     def pool(self, job):
-        return describe.pool(self.state, self.state.pools[job.pool_id])
+        pool = self.state.pools[job.pool_id]
+        return describe.pool(self.state, pool, self.state.jobs_of(pool))
 
     def places(self, job):
         """Each replica as "node:devices" or its engine's URL, and "" while it is pending."""

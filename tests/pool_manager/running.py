@@ -22,6 +22,7 @@ class PoolManager(Process):
     def __init__(self, folder, redis, *flags):
         port = free_port()
         self.address = f"127.0.0.1:{port}"
+        self.token = ""  # of whoever calls next
         self.weights = folder / "weights"
         command = ["env", "HF_HUB_OFFLINE=1", sys.executable, "-m", "rollpool.pool_manager"]
         command += ["--listen", self.address, "--redis-url", redis.url]
@@ -52,9 +53,12 @@ class PoolManager(Process):
 
     def call(self, method, timeout=20, **fields):
         request = getattr(pool_pb2, f"{method}Request")(**fields)
-        return getattr(pool_pb2_grpc.PoolServiceStub(self.channel), method)(
-            request, timeout=timeout
-        )
+        rpc = getattr(pool_pb2_grpc.PoolServiceStub(self.channel), method)
+        return rpc(request, timeout=timeout, metadata=self.metadata)
+
+    @property
+    def metadata(self):
+        return [("authorization", f"Bearer {self.token}")] if self.token else []
 
     def refusal(self, method, **fields):
         with pytest.raises(grpc.RpcError) as raised:
@@ -73,7 +77,9 @@ class PoolManager(Process):
         return [each.name for each in self.call("ListRevisions", job_id=job.job_id).revisions]
 
     def view(self):
-        return self.control.GetView(control_pb2.GetViewRequest(), timeout=20).view
+        return self.control.GetView(
+            control_pb2.GetViewRequest(), timeout=20, metadata=self.metadata
+        ).view
 
 
 @contextlib.contextmanager

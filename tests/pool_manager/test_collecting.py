@@ -14,6 +14,7 @@ from rollpool.pool_manager import publishing
 from rollpool.pool_manager.core import jobs, retention, specs
 from rollpool.pool_manager.core.records import Model
 from rollpool.pool_manager.leader import Leader
+from rollpool.pool_manager.permissions import AllowedPaths
 from rollpool.pool_manager.redis_state import RedisState
 from rollpool.pool_manager.weights.base_model import resolve_base_model
 from rollpool.pool_manager.weights.store import WeightsStore
@@ -49,7 +50,7 @@ class Bench:
     def __init__(self, server, redis, folder):
         self.server, self.redis, self.store = server, redis, PausingStore(folder)
         self.leader = Leader(RedisState(redis), Config(), lambda _: asyncio.sleep(0))
-        self.publisher = publishing.Publisher(self.leader, self.store)
+        self.publisher = publishing.Publisher(self.leader, self.store, AllowedPaths())
 
     async def create(self, job_id):
         request = pool_pb2.CreateJobRequest(
@@ -126,8 +127,9 @@ async def test_files_that_were_moved_as_redis_failed_are_published_by_the_retry(
     bench.server.kill()
     await bench.leader.step()
     bench.store.may_return.set()
-    with pytest.raises(RollpoolError, match="Redis does not answer"):
+    with pytest.raises(RollpoolError) as raised:
         await attempt
+    assert raised.value.reason == "REDIS_UNAVAILABLE"
     bench.server.restart()
     await bench.leader.step()
 

@@ -37,8 +37,8 @@ def asleep(node):
         ({"colocate": {"node": "shared", "devices": [1, 1]}}, "names a device twice"),
         ({"colocate": {"node": "shared"}}, "has 0 devices"),
         ({"gpus_per_replica": 4}, "a replica needs 4"),
-        ({"colocate": {"node": "shared", "devices": [0, 1]}}, "belong to job 'first'"),
-        ({"colocate": {"node": "sampler", "devices": [0]}}, "belong to replica model-lora"),
+        ({"colocate": {"node": "shared", "devices": [0, 1]}}, "belong to another colocated job"),
+        ({"colocate": {"node": "sampler", "devices": [0]}}, "belong to another pool's replica"),
         ({"colocate": {"node": "attached", "devices": [0]}}, "starts its own engines"),
     ],
 )

@@ -6,19 +6,29 @@ import asyncio
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import click
 
+from rollpool.common.access import Access, is_loopback
 from rollpool.common.config import load_config
 from rollpool.common.errors import invalid
 from rollpool.common.redis_client import open_redis, wait_for_redis
 from rollpool.common.server import Server
-from rollpool.common.service import announce, flag, listen_flag, redis_flag, run_service
+from rollpool.common.service import (
+    access_flags,
+    announce,
+    flag,
+    listen_flag,
+    redis_flag,
+    run_service,
+)
 from rollpool.internal.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rollpool.pool_manager.config_watch import watch_config
 from rollpool.pool_manager.control_service import ControlService
 from rollpool.pool_manager.leader import Leader
+from rollpool.pool_manager.permissions import AllowedPaths
 from rollpool.pool_manager.pool_service import PoolService
 from rollpool.pool_manager.publishing import Publisher
 from rollpool.pool_manager.redis_state import RedisState
@@ -31,6 +41,7 @@ from rollpool.v1.pool_pb2_grpc import add_PoolServiceServicer_to_server
 @redis_flag()
 @flag(
     "--config",
+    "config_path",
     type=click.Path(path_type=Path),
     metavar="FILE",
     help="Models and limits, in YAML or JSON. It is reloaded when it changes.",
@@ -42,22 +53,47 @@ from rollpool.v1.pool_pb2_grpc import add_PoolServiceServicer_to_server
     help="The store of published weights, at the same path on every node and used by no other "
     "deployment. By default a folder under ~/.local/share/rollpool.",
 )
-def command(listen: str, redis_url: str, config: Path | None, weights_dir: Path | None) -> None:
+@flag(
+    "--allow-path",
+    "allow_paths",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Published folders and model folders must lie under one of these, links resolved. "
+    "Repeatable, and required off loopback.",
+)
+@access_flags
+def command(**settings: Any) -> None:
     """Own jobs, revisions, pools and placement. Further ones on the same Redis stand by."""
-    run_service(lambda: _serve(listen, redis_url, config, weights_dir))
+    run_service(lambda: _serve(**settings))
 
 
 async def _serve(
-    listen: str, redis_url: str, config_path: Path | None, weights_dir: Path | None
+    listen: str,
+    redis_url: str,
+    config_path: Path | None,
+    weights_dir: Path | None,
+    allow_paths: tuple[Path, ...],
+    access: Access,
 ) -> None:
+    host = listen.rpartition(":")[0]
+    if host and not is_loopback(host) and not allow_paths:
+        access.check_listen(host)
+        raise invalid(
+            f"refusing to listen on {host}, which is not loopback, without --allow-path: callers "
+            "could have any folder of this machine read"
+        )
     config = load_config(config_path)
-    redis = open_redis(redis_url)
+    redis = open_redis(redis_url, access.credentials)
     store = _open_store(weights_dir or _default_weights_dir(redis_url))
-    server = Server(listen)
+    server = Server(listen, access)
     leader = Leader(RedisState(redis), config, server.set_serving)
-    publisher = Publisher(leader, store)
+    paths = AllowedPaths(allow_paths)
+    publisher = Publisher(leader, store, paths)
     server.add(
-        "rollpool.v1.PoolService", add_PoolServiceServicer_to_server, PoolService(leader, publisher)
+        "rollpool.v1.PoolService",
+        add_PoolServiceServicer_to_server,
+        PoolService(leader, publisher, paths),
     )
     server.add(
         "rollpool.internal.v1.ControlService",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,6 +11,7 @@ from dataclasses import asdict
 import grpc
 from msgspec.structs import replace
 
+from rollpool.common.access import current_caller
 from rollpool.common.errors import RollpoolError, not_found
 from rollpool.common.server import Context
 from rollpool.pool_manager.core import (
@@ -28,6 +28,7 @@ from rollpool.pool_manager.core import (
 from rollpool.pool_manager.core.records import Job, Model, Revision, Spec
 from rollpool.pool_manager.core.state import State
 from rollpool.pool_manager.leader import TICK_S, Leader
+from rollpool.pool_manager.permissions import AllowedPaths, check_not_anothers, own_job, visible
 from rollpool.pool_manager.publishing import Publisher
 from rollpool.pool_manager.weights.base_model import resolve_base_model
 from rollpool.v1 import pool_pb2 as api
@@ -44,24 +45,29 @@ MAX_ACQUIRE_WAIT_S = 3600.0
 
 
 class PoolService:
-    def __init__(self, leader: Leader, publisher: Publisher) -> None:
+    def __init__(self, leader: Leader, publisher: Publisher, paths: AllowedPaths) -> None:
+        self._paths = paths
         self._leader = leader
         self._publisher = publisher
 
     async def CreateJob(self, request: api.CreateJobRequest, _: Context) -> api.CreateJobResponse:
         state = self._leader.term().state
         spec = specs.read_spec(request, state.config.limits)
+        check_not_anothers(state, request.job_id)
+        located = await asyncio.to_thread(self._paths.locate_model, spec.base_model)
         if spec.colocate:
             await self._await_node(spec.colocate.node)
         engines = [] if spec.colocate else attached.serving(state, spec.base_model)
-        if not engines and os.path.isdir(spec.base_model):  # noqa: PTH112 - never raises
-            # Nodes have other working folders. Links stay, since their targets may differ too.
-            spec = replace(spec, base_model=os.path.abspath(spec.base_model))  # noqa: PTH100
-        source = engines[0].facts.model_path if engines else spec.base_model
+        if not engines:
+            spec = replace(spec, base_model=located)
+        source = engines[0].facts.model_path if engines else located
         model = await _resolve(state, request.job_id, spec, source)
-        job = await self._leader.apply(
-            lambda state, now: jobs.create(state, request.job_id, spec, model, now)
-        )
+
+        def create(state: State, now: float) -> Job:
+            check_not_anothers(state, request.job_id)  # the id may have been taken meanwhile
+            return jobs.create(state, request.job_id, spec, model, now, current_caller.get().name)
+
+        job = await self._leader.apply(create)
         log.info("job %r is in pool %s", job.job_id, job.pool_id)
         return api.CreateJobResponse(job=self._describe(job.job_id, job.uid))
 
@@ -70,9 +76,8 @@ class PoolService:
 
     async def ListJobs(self, request: api.ListJobsRequest, _: Context) -> api.ListJobsResponse:
         state = self._leader.term().state
-        return api.ListJobsResponse(
-            jobs=[describe.job(state, state.jobs[key]) for key in sorted(state.jobs)]
-        )
+        shown = visible(state.jobs[key] for key in sorted(state.jobs))
+        return api.ListJobsResponse(jobs=[describe.job(state, job) for job in shown])
 
     async def UpdateJob(self, request: api.UpdateJobRequest, _: Context) -> api.UpdateJobResponse:
         def update(state: State, job: Job) -> None:
@@ -85,7 +90,7 @@ class PoolService:
     async def RenewJob(self, request: api.RenewJobRequest, _: Context) -> api.RenewJobResponse:
         # It needs no write: whoever takes over gives every job a whole lease.
         term = self._leader.term()
-        job = jobs.find(term.state, request.job_id, request.job_uid)
+        job = own_job(term.state, request.job_id, request.job_uid)
         jobs.renew(term.state, job, term.now())
         return api.RenewJobResponse(job=describe.job(term.state, job))
 
@@ -98,9 +103,12 @@ class PoolService:
         )
 
     async def DeleteJob(self, request: api.DeleteJobRequest, _: Context) -> api.DeleteJobResponse:
-        await self._leader.apply(
-            lambda state, now: jobs.delete(state, request.job_id, request.job_uid, now)
-        )
+        def delete(state: State, now: float) -> None:
+            if request.job_uid not in state.ended:
+                own_job(state, request.job_id, request.job_uid)
+            jobs.delete(state, request.job_id, request.job_uid, now)
+
+        await self._leader.apply(delete)
         return api.DeleteJobResponse()
 
     async def PublishRevision(
@@ -112,14 +120,14 @@ class PoolService:
     async def ListRevisions(
         self, request: api.ListRevisionsRequest, _: Context
     ) -> api.ListRevisionsResponse:
-        job = jobs.find(self._leader.term().state, request.job_id, request.job_uid)
+        job = own_job(self._leader.term().state, request.job_id, request.job_uid)
         return api.ListRevisionsResponse(revisions=map(describe.revision, job.revisions))
 
     async def DeleteRevision(
         self, request: api.DeleteRevisionRequest, _: Context
     ) -> api.DeleteRevisionResponse:
         def find(state: State) -> tuple[Job, Revision]:
-            job = jobs.find(state, request.job_id, request.job_uid)
+            job = own_job(state, request.job_id, request.job_uid)
             return job, revisions.find(job, request.revision, state.config.limits)
 
         await self._leader.delete_revision(find)
@@ -127,16 +135,21 @@ class PoolService:
 
     async def GetPool(self, request: api.GetPoolRequest, _: Context) -> api.GetPoolResponse:
         state = self._leader.term().state
-        if request.pool_id not in state.pools:
+        shown = visible(state.members.get(request.pool_id, ()))
+        if not shown:
             raise not_found(
                 "POOL_NOT_FOUND", f"There is no pool {request.pool_id!r}; GetJob names a job's pool"
             )
-        return api.GetPoolResponse(pool=describe.pool(state, state.pools[request.pool_id]))
+        return api.GetPoolResponse(pool=describe.pool(state, state.pools[request.pool_id], shown))
 
     async def ListPools(self, request: api.ListPoolsRequest, _: Context) -> api.ListPoolsResponse:
         state = self._leader.term().state
         return api.ListPoolsResponse(
-            pools=[describe.pool(state, state.pools[key]) for key in sorted(state.pools)]
+            pools=[
+                describe.pool(state, pool, shown)
+                for _, pool in sorted(state.pools.items())
+                if (shown := visible(state.jobs_of(pool)))
+            ]
         )
 
     async def ListNodes(self, request: api.ListNodesRequest, _: Context) -> api.ListNodesResponse:
@@ -157,7 +170,7 @@ class PoolService:
         hold_s = request.hold_s if request.HasField("hold_s") else holds.DEFAULT_HOLD_S
 
         def acquire(state: State, now: float) -> str:
-            job = jobs.find(state, request.job_id, request.job_uid)
+            job = own_job(state, request.job_id, request.job_uid)
             holds.acquire(state, job, request.hold_id, hold_s, now)
             return job.uid
 
@@ -167,7 +180,7 @@ class PoolService:
         give_up_at = self._leader.term().now() + wait_s - 2 * TICK_S
         while True:
             term = self._leader.term()
-            job = jobs.find(term.state, request.job_id, uid)
+            job = own_job(term.state, request.job_id, uid)
             if request.hold_id not in job.holds:
                 raise RollpoolError(
                     grpc.StatusCode.ABORTED,
@@ -209,7 +222,7 @@ class PoolService:
 
     async def _change(self, job_id: str, uid: str, event: Callable[[State, Job], None]) -> pb.Job:
         def change(state: State, now: float) -> pb.Job:
-            job = jobs.find(state, job_id, uid)
+            job = own_job(state, job_id, uid)
             event(state, job)
             return describe.job(state, job)
 
@@ -217,7 +230,7 @@ class PoolService:
 
     def _describe(self, job_id: str, uid: str) -> pb.Job:
         state = self._leader.term().state
-        return describe.job(state, jobs.find(state, job_id, uid))
+        return describe.job(state, own_job(state, job_id, uid))
 
 
 async def _resolve(state: State, job_id: str, spec: Spec, source: str) -> Model | None:

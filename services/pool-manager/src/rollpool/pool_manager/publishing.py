@@ -16,6 +16,7 @@ from rollpool.pool_manager.core.records import Job, Pool, Revision
 from rollpool.pool_manager.core.specs import check_path
 from rollpool.pool_manager.core.state import State
 from rollpool.pool_manager.leader import Leader
+from rollpool.pool_manager.permissions import AllowedPaths, own_job
 from rollpool.pool_manager.weights.base_model import BaseModel, resolve_base_model
 from rollpool.pool_manager.weights.store import StoredWeights, WeightsStore
 from rollpool.v1 import resources_pb2 as pb
@@ -32,7 +33,8 @@ MAX_UNRECORDED_MOVES = 16
 
 
 class Publisher:
-    def __init__(self, leader: Leader, store: WeightsStore) -> None:
+    def __init__(self, leader: Leader, store: WeightsStore, paths: AllowedPaths) -> None:
+        self._paths = paths
         self._leader = leader
         self._store = store
         self._threads = ThreadPoolExecutor(MAX_COPIES, "publish")
@@ -44,11 +46,12 @@ class Publisher:
 
     async def publish(self, request: PublishRevisionRequest) -> Revision:
         term = self._leader.term()
-        job = jobs.find(term.state, request.job_id, request.job_uid)
+        job = own_job(term.state, request.job_id, request.job_uid)
         revisions.check_publishable(job, request.revision, term.state.config.limits)
         check_path("path", request.path)
         jobs.renew(term.state, job, term.now())
         rewinds = job.rewinds
+        await asyncio.to_thread(self._paths.check, Path(request.path))
         async with self._collecting:
             # It goes on if its caller hangs up: its thread cannot be stopped, and may take files.
             task = asyncio.create_task(self._publish(request, job.uid, rewinds))
@@ -133,6 +136,7 @@ class Publisher:
             adapter=pool.tuning == pb.TUNING_LORA,
             max_lora_rank=job.spec.max_lora_rank or pool.max_lora_rank,
             move=move,
+            allowed=self._paths.check,
         )
         return await loop.run_in_executor(self._threads, add)
 

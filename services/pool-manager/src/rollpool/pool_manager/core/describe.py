@@ -39,6 +39,7 @@ def job(state: State, job: Job) -> pb.Job:
         expire_time=timestamp(state.lease_ends[job.uid]),
         lease_s=spec.lease_s,
         rewinds=job.rewinds,
+        owner=job.owner,
         mix_gpu_products=spec.mix_gpu_products,
         pending_requests=dispatchers.activity(state, job.pool_id).pending_requests.get(job.uid, 0),
     )
@@ -55,8 +56,8 @@ def revision(revision: Revision) -> pb.Revision:
     )
 
 
-def pool(state: State, pool: Pool) -> pb.Pool:
-    jobs = state.jobs_of(pool)
+def pool(state: State, pool: Pool, jobs: list[Job]) -> pb.Pool:
+    """Of its jobs only `jobs` are shown, with their revisions."""
     names = {"": [BASE_REVISION]}
     for each in jobs:
         for published in each.revisions[1:]:
@@ -133,6 +134,6 @@ def _replica(state: State, pool: Pool, replica: Replica, names: dict[str, list[s
         result.engine_url = report.replica.engine_url or replica.engine_url
         if report.replica.HasField("load"):
             result.load.CopyFrom(report.replica.load)
-        for digest in report.digests:  # weights whose revision is gone keep their digest
-            result.revisions.extend(names.get(digest, [digest]))
+        for digest in report.digests:  # weights whose revision is gone have no name
+            result.revisions.extend(names.get(digest, ()))
     return result

@@ -20,7 +20,9 @@ MAX_ENDED_JOBS = 1000
 ENDED_KEPT_S = 3600.0
 
 
-def create(state: State, job_id: str, spec: Spec, model: Model | None, now: float) -> Job:
+def create(
+    state: State, job_id: str, spec: Spec, model: Model | None, now: float, owner: str = ""
+) -> Job:
     uid = state.random_hex(16)
     shared = spec.tuning == pb.TUNING_LORA
     pool_id = pools.shared_id(spec.base_model) if shared else pools.own_id(job_id, uid)
@@ -38,7 +40,7 @@ def create(state: State, job_id: str, spec: Spec, model: Model | None, now: floa
         )
     check_needs(state, spec, model, pool)
     base = Revision(BASE_REVISION, 0, now)
-    job = Job(job_id, uid, pool_id, now, spec, spec, pool.model if pool else model, [base])
+    job = Job(job_id, uid, pool_id, now, spec, spec, pool.model if pool else model, [base], owner)
     state.add_job(job, now)
     if pool:
         pools.try_again(state, pool)

@@ -75,7 +75,7 @@ def _check_colocation(state: State, colocate: Colocation) -> None:
         raise not_found(
             "NODE_NOT_FOUND",
             f"colocate.node {colocate.node!r} is not registered; start an agent there with that "
-            f"--node. The nodes are {sorted(state.nodes)}",
+            "--node",
         )
     if state.agents[node.name].attached:
         raise _unmet(
@@ -89,11 +89,11 @@ def _check_colocation(state: State, colocate: Colocation) -> None:
             f"colocate.devices has {missing}, but the devices of {node.name!r} are {present}"
         )
     users = [
-        (f"job {job.job_id!r}", job.spec.colocate.devices)
+        ("another colocated job", job.spec.colocate.devices)
         for job in state.jobs.values()
         if job.spec.colocate and job.spec.colocate.node == node.name
     ] + [
-        (f"replica {replica.replica_id}", replica.devices)
+        ("another pool's replica", replica.devices)
         for _, replica in state.placed()
         if replica.node == node.name and not replica.draining
     ]

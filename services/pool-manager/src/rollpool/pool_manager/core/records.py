@@ -67,6 +67,7 @@ class Job(Struct):
     spec: Spec
     model: Model | None
     revisions: list[Revision]  # oldest first; starts with the base
+    owner: str = ""  # the name of the caller that created it; empty where there are no tokens
     last_number: int = 0
     rewinds: int = 0
     holds: dict[str, float] = field(default_factory=dict)  # each hold's length, by its id

@@ -99,6 +99,7 @@ def _job_view(job: Job) -> control_pb2.JobView:
     return control_pb2.JobView(
         job_id=job.job_id,
         uid=job.uid,
+        owner=job.owner,
         revisions=revisions,
         last_number=job.last_number,
         rewinds=job.rewinds,

@@ -1,0 +1,70 @@
+"""A trainer reaches only its own jobs, and no caller has a file read outside --allow-path."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from rollpool.common.access import check_owner, current_caller, denied
+from rollpool.common.errors import invalid
+from rollpool.pool_manager.core import jobs
+from rollpool.pool_manager.core.records import Job
+from rollpool.pool_manager.core.state import State
+
+# Many times the files of the largest model, and quick to walk.
+MAX_MODEL_FILES = 10_000
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def own_job(state: State, job_id: str, uid: str = "") -> Job:
+    job = jobs.find(state, job_id, uid)
+    check_owner(job_id, job.owner)
+    return job
+
+
+def check_not_anothers(state: State, job_id: str) -> None:
+    if job_id in state.jobs:
+        own_job(state, job_id)
+
+
+def visible(candidates: Iterable[Job]) -> list[Job]:
+    caller = current_caller.get()
+    return [job for job in candidates if caller.reaches(job.owner)]
+
+
+class AllowedPaths:
+    """With no root, every path is allowed. Its methods block on the file system."""
+
+    def __init__(self, roots: Iterable[Path] = ()) -> None:
+        self._roots = [root.resolve() for root in roots]
+
+    def check(self, path: Path) -> None:
+        """The refusal is the same whether or not the path exists."""
+        real = Path(os.path.realpath(path))
+        if self._roots and not any(real.is_relative_to(root) for root in self._roots):
+            raise denied(
+                "The path, or a link in it, leads outside the pool-manager's --allow-path: "
+                + ", ".join(map(str, self._roots))
+            )
+
+    def locate_model(self, name: str) -> str:
+        """The name as nodes should be given it: they have other working folders."""
+        is_folder = os.path.isdir(name)  # noqa: PTH112 - never raises
+        if not self._roots:
+            # Links stay, since on a node they may lead to a copy of its own.
+            return os.path.abspath(name) if is_folder else name  # noqa: PTH100
+        if _HUB_NAME.fullmatch(name) and not os.path.lexists(name):
+            return name
+        folder = Path(os.path.realpath(name))  # so that changing a link later leads nowhere else
+        self.check(folder)
+        walk = os.walk(folder, followlinks=True)
+        entries = (Path(parent, each) for parent, subs, files in walk for each in subs + files)
+        for count, entry in enumerate(islice(entries, MAX_MODEL_FILES + 1)):
+            if count == MAX_MODEL_FILES:
+                raise invalid(f"base_model {name!r} holds more than {MAX_MODEL_FILES} files")
+            self.check(entry)
+        return str(folder)
