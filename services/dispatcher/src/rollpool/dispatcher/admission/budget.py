@@ -38,6 +38,9 @@ class Budget:
     tokens: float | None = None  # what our jobs may have outstanding; None admits everything
     retry_s: float = 0.0
 
+    def is_full(self) -> bool:
+        return self.tokens is not None and sum(j.tokens for j in self.jobs.values()) >= self.tokens
+
     def fields(self, partition: str) -> dict[str, str]:
         if self.tokens is None:
             return {f"partition:{partition}": "open"}
@@ -74,9 +77,13 @@ def plan(
         _add(here, anywhere, supply.tokens_per_s / pool.tokens_per_s if pool.tokens_per_s else 0.0)
         budget = budgets[partition] = _budget(here, supply, horizon_s, mean_tokens)
         # A backlog beyond one partition's budget takes nothing from the other replicas.
-        own_tokens = sum(job.tokens for job in own.values())
-        fits = supply.tokens_per_s * budget.horizon_s
-        _add(whole, own, fits / own_tokens if 0 < fits < own_tokens else 1.0)
+        excess = sum(job.tokens for job in own.values()) - supply.tokens_per_s * budget.horizon_s
+        _add(whole, own, 1.0)
+        if excess > 0 and supply.tokens_per_s:
+            queued = {uid: max(0.0, job.tokens - job.started_tokens) for uid, job in own.items()}
+            share = excess / max(sum(queued.values()), excess)
+            for uid, tokens in queued.items():
+                whole[uid].tokens -= tokens * share
     return {"": _budget(whole, pool, horizon_s, mean_tokens), **budgets}
 
 
@@ -105,9 +112,6 @@ def _budget(
         budget.retry_s = max(min(max(over_s, soonest_s), latest_s), _PROBE_RETRY_S)
     else:
         budget.retry_s = _PROBE_RETRY_S
-    if not supply.busy and ours.tokens >= budget.tokens:
-        # The engines are idle, so that work waits for something else than capacity.
-        budget.tokens = None
     return budget
 
 

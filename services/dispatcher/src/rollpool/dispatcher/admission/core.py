@@ -19,6 +19,9 @@ from rollpool.v1.sampling_pb2 import SampleRequest
 
 # The status compares predicted with observed lengths over about this many of the latest sequences.
 _ACCURACY_SEQUENCES = 1000
+# If a full partition's engines stay idle this long, its work waits for something other than
+# capacity, and it admits. One observation is too few: a burst may have come just before it.
+_STALLED_OBSERVATIONS = 2
 
 
 @dataclass(slots=True)
@@ -44,6 +47,7 @@ class Admission:
         self._ledger = Ledger()
         self._capacity = Capacity()
         self._accuracy = {"": _Accuracy()}  # for the partitions that have replicas
+        self._stalls: dict[str, int] = {}  # observations in a row that found it full yet idle
 
     def configure(self, config: AdmissionConfig) -> None:
         self._config = config
@@ -99,6 +103,9 @@ class Admission:
         self._capacity.observe(now_s, replicas)
         known = self._accuracy
         self._accuracy = {p: known.get(p) or _Accuracy() for p in self._capacity.partitions}
+        idle = [p for p, supply in self._capacity.partitions.items() if not supply.busy]
+        budgets = self._plan(now_s) if idle else {}
+        self._stalls = {p: self._stalls.get(p, 0) + 1 for p in idle if budgets[p].is_full()}
 
     def budgets(self, now_s: float) -> dict[str, str]:
         """The fields of the pool's budget hash; gate.lua describes them."""
@@ -106,6 +113,8 @@ class Admission:
             return {}
         fields = {"format": FORMAT, "mode": self._config.mode}
         for partition, budget in self._plan(now_s).items():
+            if self._stalls.get(partition, 0) >= _STALLED_OBSERVATIONS:
+                budget.tokens = None
             fields |= budget.fields(partition)
         return fields
 

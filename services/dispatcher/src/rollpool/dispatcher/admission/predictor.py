@@ -50,7 +50,8 @@ class Predictor:
         features = (hash(user), hash(workload), hash(endpoint), prompt_band, limit_band, flags)
         shape = self.shapes.find(features, 1 << limit_band)
         shape.groups += 1
-        key = hash((job_uid, prompt))
+        # Lengths cut off by one limit would mislead under another.
+        key = hash((job_uid, prompt, limit_band))
         return Group(shape, key, self._past(now_s, key), n, limit, offset)
 
     def close(self, now_s: float, group: Group) -> None:
