@@ -83,6 +83,15 @@ def test_work_that_waits_for_something_else_does_not_close_idle_engines(gate):
     assert admitted(gate, pool) == 1000
 
 
+def test_a_burst_that_meets_idle_engines_is_held_to_the_budget(gate):
+    pool, idle = pool_of(), replica(tokens_per_s=0, running=0, in_flight=0, saturated=False)
+    pool.run(5, idle)
+    fill(pool)
+    assert admitted(gate, pool) == 0
+    pool.run(0.5, idle)
+    assert admitted(gate, pool) == 0
+
+
 def test_outputs_that_take_longer_than_the_horizon_are_not_starved(gate):
     pool = Pool()
     pool.teach(4000, limit=8192)
@@ -188,6 +197,16 @@ def test_a_full_partition_does_not_close_the_others(gate):
     assert admitted(gate, pool, partition="x") == 0
     assert admitted(gate, pool, partition="y:z 1") == about(300)
     assert admitted(gate, pool) == about(300)
+
+
+def test_long_outputs_in_a_full_partition_do_not_close_the_pool(gate):
+    pool = Pool()
+    pool.teach(4000, limit=8192)
+    for ticket in fill(pool, 1000, limit=8192, partition="x")[:100]:
+        pool.admission.progress(ticket, 0, 10)
+    pool.run(2, replica("a", partition="x", running=100, in_flight=100), replica("b"))
+    assert admitted(gate, pool, limit=8192, partition="x") == 0
+    assert admitted(gate, pool, limit=8192) >= 3
 
 
 def test_work_for_the_whole_pool_takes_room_in_each_partition(gate):
