@@ -1,6 +1,7 @@
 """`rollpool up` and `rollpool demo` as a user runs them, and what is left when they end."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -10,8 +11,9 @@ import sys
 import psutil
 import pytest
 
-from rollpool import Client
+from rollpool import Client, RollpoolError
 from rollpool.cli.child import Child, free_port
+from tests.support.certificates import make_certificates
 from tests.support.models import adapter, micro_model, tiny_model
 from tests.support.waiting import wait_until
 
@@ -105,6 +107,31 @@ def test_services_that_die_are_restarted(up):
         job = client.create_job("job", micro_model(), "lora")
         assert job.sample([20], **SHORT).result(60).revision == "base"
     assert running.output().count("restarting it") == 4
+
+
+@pytest.mark.slow
+def test_up_passes_tls_tokens_and_allowed_paths_to_every_service(up, rollpool, tmp_path):
+    tls, tokens_file = make_certificates(tmp_path / "tls"), tmp_path / "tokens.json"
+    tokens = {role: f"the token of the {role}" for role in ("service", "trainer")}
+    tokens_file.write_text(json.dumps([dict(name=r, role=r, token=t) for r, t in tokens.items()]))
+    flags = [*tls.flags(), "--tokens-file", tokens_file, "--allow-path", micro_model()]
+    refused = up(*flags, "--token", tokens["trainer"])
+    assert (refused.wait(30), "service role" in refused.output()) == (1, True)
+
+    address = up(*flags, "--token", tokens["service"]).wait_for_address()
+    with (
+        Client(address, tls_ca=tls.tls_ca) as stranger,
+        pytest.raises(RollpoolError, match="token"),
+    ):
+        stranger.list_jobs()
+    with Client(address, tls_ca=tls.tls_ca, token=tokens["trainer"]) as client:
+        job = client.create_job("mine", micro_model(), "lora")
+        assert job.sample([20], **SHORT).result(60).revision == "base"
+        with pytest.raises(RollpoolError, match="allow-path"):
+            job.publish("step-1", adapter(micro_model(), 1))
+    credentials = ["--tls-ca", tls.tls_ca, "--token", tokens["trainer"]]
+    status = rollpool("status", "--pool-manager", address, *credentials)
+    assert (status.wait(30), "mine" in status.output()) == (0, True)
 
 
 def test_a_taken_port_is_one_line_and_leaves_no_process(up, tmp_path):

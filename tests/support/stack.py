@@ -47,13 +47,15 @@ class Agent(Service):
 
 
 class Stack:
-    def __init__(self, folder, config, redis_flags):
+    def __init__(self, folder, config, flags, redis_url, redis_flags):
+        self._flags = flags
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.weights_dir = self.folder / "weights"
         self.config_path = self.folder / "config.json"
         self.write_config(config or {})
-        self.redis = RedisProcess(self.folder / "redis", *redis_flags)
+        self.redis = None if redis_url else RedisProcess(self.folder / "redis", *redis_flags)
+        self.redis_url = redis_url or self.redis.url
         self.pool_managers, self.dispatchers, self.agents = [], [], []
         self._clients = []
 
@@ -73,14 +75,14 @@ class Stack:
     def agent(self):
         return self.agents[0]
 
-    def client(self):
+    def client(self, **credentials):
         """A new Client, which is closed with the stack."""
-        self._clients.append(Client(self.address))
+        self._clients.append(Client(self.address, **credentials))
         return self._clients[-1]
 
-    def async_client(self):
+    def async_client(self, **credentials):
         """A new AsyncClient, for `async with`."""
-        return AsyncClient(self.address)
+        return AsyncClient(self.address, **credentials)
 
     def write_config(self, config):
         scratch = self.config_path.with_suffix(".new")
@@ -90,13 +92,20 @@ class Stack:
     def add_pool_manager(self, *flags, wait=True):
         name = f"pool-manager-{len(self.pool_managers)}"
         own = ["--config", self.config_path, "--weights-dir", self.weights_dir]
-        flags = ["--redis-url", self.redis.url, *own, *flags]
+        flags = ["--redis-url", self.redis_url, *own, *self._flags, *flags]
         service = Service(name, "rollpool.pool_manager", self.folder, flags)
         return self._add(self.pool_managers, service, wait)
 
     def add_dispatcher(self, *flags, wait=True):
         name = f"dispatcher-{len(self.dispatchers)}"
-        flags = ["--redis-url", self.redis.url, "--pool-manager", self.address, *flags]
+        flags = [
+            "--redis-url",
+            self.redis_url,
+            "--pool-manager",
+            self.address,
+            *self._flags,
+            *flags,
+        ]
         service = Service(name, "rollpool.dispatcher", self.folder, flags)
         return self._add(self.dispatchers, service, wait)
 
@@ -125,7 +134,9 @@ class Stack:
             engines = ["--engine", engine, "--devices", devices]
             engines += [f"--engine-arg={argument}" for argument in engine_args]
         own = ["--pool-manager", self.address, "--node", node, "--log-dir", self.folder / node]
-        agent = Agent(node, "rollpool.agent", self.folder, [*own, *engines, *flags], env)
+        agent = Agent(
+            node, "rollpool.agent", self.folder, [*own, *engines, *self._flags, *flags], env
+        )
         return self._add(self.agents, agent, wait)
 
     def engine_pids(self):
@@ -137,13 +148,13 @@ class Stack:
         return "\n".join(
             f"----- {log}\n{log.read_text(errors='replace')[-LOG_TAIL_CHARS:]}"
             for log in sorted(self.folder.rglob("*.log"))
-            if log != self.redis.log
+            if log.name != "redis.log"
         )
 
     def close(self):
         for client in self._clients:
             client.close()
-        for process in (*self.dispatchers, *self.pool_managers, self.redis):
+        for process in filter(None, (*self.dispatchers, *self.pool_managers, self.redis)):
             if process.alive:
                 process.kill()
             process.stop()
@@ -160,14 +171,30 @@ class Stack:
 
 @contextlib.contextmanager
 def start_stack(
-    folder, *, config=None, pool_managers=1, dispatchers=1, agents=1, redis_flags=(), **agent
+    folder,
+    *,
+    config=None,
+    pool_managers=1,
+    dispatchers=1,
+    agents=1,
+    flags=(),
+    pool_manager_flags=(),
+    redis_url=None,
+    redis_flags=(),
+    **agent,
 ):
-    """Returns once every service listens. `agent` are the keyword arguments of `add_agent`."""
-    stack = Stack(folder, config, redis_flags)
+    """Returns once every service listens.
+
+    `flags` go to every service, and `agent` to `add_agent`. With `redis_url`, no Redis is started.
+    """
+    stack = Stack(folder, config, flags, redis_url, redis_flags)
     running.append(stack)
     try:
-        stack.redis.restart()
-        services = [stack.add_pool_manager(wait=False) for _ in range(pool_managers)]
+        if stack.redis:
+            stack.redis.restart()
+        services = [
+            stack.add_pool_manager(*pool_manager_flags, wait=False) for _ in range(pool_managers)
+        ]
         services += [stack.add_dispatcher(wait=False) for _ in range(dispatchers)]
         services += [stack.add_agent(wait=False, **agent) for _ in range(agents)]
         for service in services:

@@ -54,7 +54,7 @@ def command(model: str, engine: str) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="rollpool-demo-") as folder,
         run_stack(Settings(Path(folder), env, engine)) as stack,
-        Client(stack.pool_manager) as client,
+        Client(stack.pool_manager, token="", tls_ca="", tls_cert="", tls_key="") as client,
     ):
         base_model = Path(model) if Path(model).is_dir() else model
         job = client.create_job("demo", base_model, "lora", sampler_replicas=_REPLICAS)

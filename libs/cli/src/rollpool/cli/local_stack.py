@@ -39,6 +39,7 @@ class Settings:
     redis_url: str | None = None
     config: Path | None = None
     weights_dir: Path | None = None
+    allow_paths: tuple[Path, ...] = ()
     listen: str = ANY_PORT
     dispatcher_listen: str = ANY_PORT
 
@@ -117,6 +118,7 @@ def _fix_port(listen: str) -> str:
 
 def _store_flags(settings: Settings) -> list[str]:
     flags = [f"--weights-dir={settings.weights_dir or settings.data_dir / 'weights'}"]
+    flags += [f"--allow-path={path}" for path in settings.allow_paths]
     return [*flags, f"--config={settings.config}"] if settings.config else flags
 
 

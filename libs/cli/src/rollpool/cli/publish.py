@@ -10,7 +10,8 @@ from rich.filesize import decimal
 
 from rollpool import Client
 from rollpool.cli import text
-from rollpool.common.service import flag, pool_manager_flag
+from rollpool.common.credentials import Credentials
+from rollpool.common.service import credential_flags, flag, pool_manager_flag
 
 
 @click.command("publish")
@@ -21,11 +22,18 @@ from rollpool.common.service import flag, pool_manager_flag
 @flag("--keep", is_flag=True, help="Keep it regardless of the job's keep_revisions.")
 @flag("--move", is_flag=True, help="Hand the folder over in place of copying it.")
 @flag("--json", "as_json", is_flag=True, help="Print the revision as JSON.")
+@credential_flags
 def command(
-    job_id: str, revision: str, folder: str, pool_manager: str, as_json: bool, **options: bool
+    job_id: str,
+    revision: str,
+    folder: str,
+    pool_manager: str,
+    credentials: Credentials,
+    as_json: bool,
+    **options: bool,
 ) -> None:
     """Publish FOLDER, a PEFT adapter or a full checkpoint, as the job's newest REVISION."""
-    with Client(pool_manager) as client:
+    with Client(pool_manager, **asdict(credentials)) as client:
         published = client.get_job(job_id).publish(revision, folder, **options)
     summary = f"Published {published.name} ({decimal(published.size_bytes)}) to job {job_id}"
     click.echo(json.dumps(asdict(published)) if as_json else text.printable(summary))

@@ -12,7 +12,8 @@ import numpy as np
 
 from rollpool import Client, Result, SampleFuture, WaitTimeout
 from rollpool.cli import text
-from rollpool.common.service import flag, pool_manager_flag
+from rollpool.common.credentials import Credentials
+from rollpool.common.service import credential_flags, flag, pool_manager_flag
 
 # A wait of this length is explained.
 _EXPLAIN_EVERY_S = 5.0
@@ -36,10 +37,12 @@ _EXPLAIN_EVERY_S = 5.0
 @flag("--request-id", help="Repeating an id gives the first result again.")
 @flag("--deadline-s", type=float, help="Fail after this long; an hour by default.")
 @flag("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+@credential_flags
 def command(
     job_id: str,
     token_ids: tuple[str, ...],
     pool_manager: str,
+    credentials: Credentials,
     words: str | None,
     chat: bool,
     as_json: bool,
@@ -52,7 +55,7 @@ def command(
         raise click.ClickException("--chat needs --text")
     prompt = [_token_id(each) for each in " ".join(token_ids).replace(",", " ").split()]
     tokenizer = None
-    with Client(pool_manager) as client:
+    with Client(pool_manager, **asdict(credentials)) as client:
         job = client.get_job(job_id)
         if words is not None:
             text.require_transformers("--text")

@@ -21,8 +21,9 @@ from rollpool import Revision
 from rollpool.cli import text
 from rollpool.client.pool_managers import PoolManagers, parse_addresses
 from rollpool.client.resources import read_revision
+from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError
-from rollpool.common.service import flag, pool_manager_flag
+from rollpool.common.service import credential_flags, flag, pool_manager_flag
 from rollpool.v1 import pool_pb2
 from rollpool.v1.resources_pb2 import Job, Node, Pool, ReplicaMode, ReplicaState, Tuning
 
@@ -37,16 +38,17 @@ _PIPE_WIDTH = 240
 class Snapshot:
     pools: list[Pool]
     jobs: list[Job]
-    nodes: list[Node]
+    nodes: list[Node] | None  # None for a trainer, who may not see them
     revisions: dict[str, list[Revision]]  # by job id
 
 
 @click.command("status")
 @pool_manager_flag()
 @flag("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(pool_manager: str, as_json: bool) -> None:
+@credential_flags
+def command(pool_manager: str, credentials: Credentials, as_json: bool) -> None:
     """Show pools, replicas, revisions, jobs and backlog."""
-    snapshot = asyncio.run(take_snapshot(pool_manager))
+    snapshot = asyncio.run(take_snapshot(pool_manager, credentials))
     if as_json:
         click.echo(json.dumps(to_json(snapshot), indent=2))
         return
@@ -57,8 +59,8 @@ def command(pool_manager: str, as_json: bool) -> None:
         console.print(part)
 
 
-async def take_snapshot(address: str) -> Snapshot:
-    pool_managers = PoolManagers(parse_addresses(address))
+async def take_snapshot(address: str, credentials: Credentials) -> Snapshot:
+    pool_managers = PoolManagers(parse_addresses(address), credentials)
 
     async def ask(method: str, **fields: str) -> Any:
         request = getattr(pool_pb2, f"{method}Request")(**fields)
@@ -73,12 +75,20 @@ async def take_snapshot(address: str) -> Snapshot:
             return []  # it has ended since it was listed
         return [read_revision(revision) for revision in listed.revisions]
 
+    async def nodes() -> list[Node] | None:
+        try:
+            return list((await ask("ListNodes")).nodes)
+        except RollpoolError as error:
+            if error.code is not grpc.StatusCode.PERMISSION_DENIED:
+                raise
+            return None
+
     try:
         jobs = list((await ask("ListJobs")).jobs)
         return Snapshot(
             list((await ask("ListPools")).pools),
             jobs,
-            list((await ask("ListNodes")).nodes),
+            await nodes(),
             {job.job_id: await revisions(job) for job in jobs},
         )
     finally:
@@ -92,7 +102,7 @@ def to_json(snapshot: Snapshot) -> dict[str, Any]:
             {**_plain(job), "revisions": [asdict(each) for each in snapshot.revisions[job.job_id]]}
             for job in snapshot.jobs
         ],
-        "nodes": [_plain(node) for node in snapshot.nodes],
+        "nodes": [_plain(node) for node in snapshot.nodes or ()],
     }
 
 
@@ -117,9 +127,9 @@ def _plain(message: Message) -> dict[str, Any]:
 
 
 def render(snapshot: Snapshot) -> Iterator[RenderableType]:
-    if not snapshot.nodes:
+    if snapshot.nodes == []:
         yield Text("No nodes: start `rollpool agent`.")
-    else:
+    elif snapshot.nodes:
         yield _table(("Node", "State", "Devices", "Replicas", "Labels"), map(_node, snapshot.nodes))
     if not snapshot.jobs:
         yield Text("No jobs.")

@@ -14,8 +14,11 @@ import click
 from rollpool.agent.command import engine_flags
 from rollpool.cli.child import Child
 from rollpool.cli.local_stack import Settings, run_stack
-from rollpool.common.service import flag
+from rollpool.common.access import Access
+from rollpool.common.errors import RollpoolError, invalid
+from rollpool.common.service import access_flags, flag
 
+_ACCESS_FLAGS = ("token", "tls_ca", "tls_cert", "tls_key", "tokens_file", "mutual_tls", "insecure")
 _POLL_S = 0.2
 _FIRST_RESTART_S = 0.25
 _LONGEST_RESTART_S = 30.0
@@ -81,13 +84,23 @@ class _Restarts:
     metavar="HOST:PORT",
     help="The dispatcher's address. Port 0 takes a free one.",
 )
+@flag(
+    "--allow-path",
+    "allow_paths",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Published folders and model folders must lie under one of these. Repeatable, and "
+    "required off loopback.",
+)
 @engine_flags
-def command(data_dir: Path | None, **flags: Any) -> None:
+@access_flags
+def command(data_dir: Path | None, access: Access, **flags: Any) -> None:
     """Run Redis and the three services on this machine until interrupted."""
     if data_dir is None:
         shared = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
         data_dir = Path(shared) / "rollpool" / "up"
-    settings = Settings(data_dir.absolute(), os.environ, **flags)
+    settings = Settings(data_dir.absolute(), _environment(access), **flags)
     with contextlib.suppress(KeyboardInterrupt), run_stack(settings) as stack:
         click.echo(f"pool-manager listening on {stack.pool_manager}")
         click.echo(f"dispatcher listening on {stack.dispatcher}")
@@ -97,3 +110,17 @@ def command(data_dir: Path | None, **flags: Any) -> None:
             time.sleep(_POLL_S)
             for each in watched:
                 each.check(time.monotonic())
+
+
+def _environment(access: Access) -> dict[str, str]:
+    """Passes the access flags on out of sight of `ps`, if the services can work with them."""
+    credentials = access.credentials
+    if credentials.tls_ca and not credentials.tls_cert:
+        raise invalid("with --tls-ca the services call each other over TLS, which needs --tls-cert")
+    try:
+        access.admit("rollpool.internal.v1.ControlService", "", f"Bearer {credentials.token}")
+    except RollpoolError:
+        raise invalid("--token must be one of --tokens-file that has the service role") from None
+    given = click.get_current_context().params
+    passed = {f"ROLLPOOL_{name.upper()}": str(given[name]) for name in _ACCESS_FLAGS if given[name]}
+    return {**os.environ, **passed}

@@ -9,7 +9,13 @@ from typing import Literal, Self, Unpack
 
 from rollpool.client.async_job import LONG_CALL_S, AsyncJob
 from rollpool.client.dispatchers import Dispatchers
-from rollpool.client.options import JobOptions, build_job, fill
+from rollpool.client.options import (
+    CredentialOptions,
+    JobOptions,
+    build_credentials,
+    build_job,
+    fill,
+)
 from rollpool.client.peers import client_closed
 from rollpool.client.pool_managers import PoolManagers, parse_addresses
 from rollpool.v1 import pool_pb2, resources_pb2
@@ -23,10 +29,13 @@ class AsyncClient:
     It connects at the first call, and from then on belongs to that call's event loop.
     """
 
-    def __init__(self, address: str | Sequence[str] | None = None) -> None:
+    def __init__(
+        self, address: str | Sequence[str] | None = None, **credentials: Unpack[CredentialOptions]
+    ) -> None:
         if address is None:
             address = os.environ.get("ROLLPOOL_POOL_MANAGER", DEFAULT_ADDRESS)
         self._addresses = parse_addresses(address)
+        self._credentials = build_credentials(credentials)
         self._connected: tuple[PoolManagers, Dispatchers] | None = None
         self._jobs: dict[str, AsyncJob] = {}  # by uid
         self._closed = False
@@ -89,7 +98,7 @@ class AsyncClient:
         if self._closed:
             raise client_closed()
         if self._connected is None:
-            pool_managers = PoolManagers(self._addresses)
+            pool_managers = PoolManagers(self._addresses, self._credentials)
             self._connected = pool_managers, Dispatchers(pool_managers)
         return self._connected
 

@@ -9,15 +9,17 @@ from typing import Literal, Self, Unpack
 from rollpool.client.async_client import AsyncClient
 from rollpool.client.job import Job
 from rollpool.client.loop_thread import run
-from rollpool.client.options import JobOptions
+from rollpool.client.options import CredentialOptions, JobOptions
 from rollpool.v1 import resources_pb2
 
 
 class Client:
     """`address` is a pool-manager's HOST:PORT, or several, in a list or separated by commas."""
 
-    def __init__(self, address: str | Sequence[str] | None = None) -> None:
-        self._client = AsyncClient(address)
+    def __init__(
+        self, address: str | Sequence[str] | None = None, **credentials: Unpack[CredentialOptions]
+    ) -> None:
+        self._client = AsyncClient(address, **credentials)
 
     def create_job(
         self,

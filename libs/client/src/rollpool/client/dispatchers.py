@@ -31,7 +31,9 @@ CALL_TIMEOUT_S = 60.0
 class Dispatchers:
     def __init__(self, pool_managers: PoolManagers) -> None:
         self._pool_managers = pool_managers
-        self._peers: Peers[Any] = Peers("dispatcher", SamplingServiceStub, self._hurry)
+        self._peers: Peers[Any] = Peers(
+            "dispatcher", pool_managers.credentials, SamplingServiceStub, self._hurry
+        )
         self._readers: dict[str, str] = {}  # by pool
         self._pools_in_use: set[str] = set()  # since the last refresh
         self._tasks = Tasks()

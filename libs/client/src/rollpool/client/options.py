@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 
 from rollpool.client.tokens import TokenIds, token_array, token_bytes
 from rollpool.common import packed
+from rollpool.common.credentials import Credentials
 from rollpool.common.errors import invalid
 from rollpool.v1 import pool_pb2, resources_pb2, sampling_pb2
 
@@ -77,6 +78,15 @@ class JobOptions(JobChanges, total=False):
     mix_gpu_products: bool | None
 
 
+class CredentialOptions(TypedDict, total=False):
+    """What a client shows and trusts. None takes the ROLLPOOL_* variable, and "" means none."""
+
+    token: str | None
+    tls_ca: str | os.PathLike[str] | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None
+
+
 _PARAMS = frozenset(sampling_pb2.SamplingParams.DESCRIPTOR.fields_by_name)
 _CHOICES: dict[str, dict[str, int]] = {
     "priority": {
@@ -113,6 +123,18 @@ def build_job(
     return fill(
         pool_pb2.CreateJobRequest(), job_id=job_id, base_model=base_model, tuning=tuning, **options
     )
+
+
+def build_credentials(options: Mapping[str, Any]) -> Credentials:
+    check_names(options, CredentialOptions.__optional_keys__)
+
+    def setting(name: str) -> Any:
+        given = options.get(name)
+        return os.environ.get(f"ROLLPOOL_{name.upper()}", "") if given is None else given
+
+    files = map(setting, ("tls_ca", "tls_cert", "tls_key"))
+    paths = [Path(absolute(file)) if file else None for file in files]
+    return Credentials(setting("token").strip(), *paths)
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

@@ -111,7 +111,7 @@ class Outbox:
     def made_room(self, finished: int) -> None:
         """Our own requests have left the backlog, so as many need not wait out its refusal."""
         for lane in self._lanes.values():
-            if lane.obstacle and lane.obstacle.reason == "BACKLOG_FULL":
+            if lane.obstacle and lane.obstacle.reason in ("BACKLOG_FULL", "REDIS_FULL"):
                 lane.paused_until = 0.0
                 lane.window = min(max(lane.window, finished), MAX_BATCH_REQUESTS - 1)
 

@@ -16,6 +16,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rollpool.common.channels import open_channel
+from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError, from_rpc, unavailable
 
 Stub = TypeVar("Stub")
@@ -69,13 +70,16 @@ class Tasks:
 
 
 class Peer(Generic[Stub]):
-    def __init__(self, address: str, make_stub: Callable[[Any], Stub]) -> None:
+    def __init__(
+        self, address: str, credentials: Credentials, make_stub: Callable[[Any], Stub]
+    ) -> None:
         self.address = address
-        self.channel = open_channel(address)
+        self.channel = open_channel(address, credentials)
         self.stub = make_stub(self.channel)
         self.calls: set[Any] = set()
         self.failed_at = -_AVOID_S
         self.faults = 0
+        self.probe_error = ""
         self._health: Any = health_pb2_grpc.HealthStub(self.channel)
 
     async def probe(self) -> bool | None:
@@ -84,18 +88,24 @@ class Peer(Generic[Stub]):
             answer = await self._health.Check(
                 health_pb2.HealthCheckRequest(), timeout=_PROBE_TIMEOUT_S
             )
-        except (grpc.RpcError, grpc.aio.UsageError):
+        except (grpc.RpcError, grpc.aio.UsageError) as error:
+            self.probe_error = (error.details() or "") if isinstance(error, grpc.RpcError) else ""
             return None
         return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
 
 class Peers(Generic[Stub]):
     def __init__(
-        self, role: str, make_stub: Callable[[Any], Stub], on_failure: Callable[[], object]
+        self,
+        role: str,
+        credentials: Credentials,
+        make_stub: Callable[[Any], Stub],
+        on_failure: Callable[[], object],
     ) -> None:
         self.listed: dict[str, Peer[Stub]] = {}
         self.closed = False
         self._role = role
+        self._credentials = credentials
         self._make_stub = make_stub
         self._on_failure = on_failure
         self._open: dict[str, Peer[Stub]] = {}  # also those no longer listed, while calls last
@@ -104,7 +114,7 @@ class Peers(Generic[Stub]):
 
     def set_addresses(self, addresses: Iterable[str]) -> None:
         self.listed = {
-            address: self._open.get(address) or Peer(address, self._make_stub)
+            address: self._open.get(address) or Peer(address, self._credentials, self._make_stub)
             for address in addresses
         }
         self._open.update(self.listed)

@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from rollpool.client.peers import Peers, can_retry, retry_delay_s
+from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError, invalid, unavailable
 from rollpool.v1.pool_pb2_grpc import PoolServiceStub
 
@@ -34,8 +35,9 @@ def parse_addresses(address: str | Sequence[str]) -> list[str]:
 
 
 class PoolManagers:
-    def __init__(self, addresses: list[str]) -> None:
-        self._peers: Peers[Any] = Peers("pool-manager", PoolServiceStub, lambda: None)
+    def __init__(self, addresses: list[str], credentials: Credentials) -> None:
+        self.credentials = credentials
+        self._peers: Peers[Any] = Peers("pool-manager", credentials, PoolServiceStub, lambda: None)
         self._peers.set_addresses(addresses)
         self._last_good = ""
 
@@ -81,8 +83,10 @@ class PoolManagers:
             if self._last_good:
                 return
             await asyncio.sleep(_FIRST_CONTACT_POLL_S)
+        errors = [peer.probe_error.rpartition("last error: ")[2] for peer in peers.values()]
+        advice = "check the address, or start one with `rollpool up`"
+        if cause := next((each for each in errors if "Connection refused" not in each), ""):
+            advice = f"check the address, and that both sides agree on TLS ({cause})"
         raise unavailable(
-            "POOL_MANAGER_UNAVAILABLE",
-            f"no pool-manager answers at {', '.join(peers)}; check the address, or start one "
-            "with `rollpool up`",
+            "POOL_MANAGER_UNAVAILABLE", f"no pool-manager answers at {', '.join(peers)}; {advice}"
         )
