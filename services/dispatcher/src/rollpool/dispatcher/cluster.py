@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable
 from typing import Any, NamedTuple
 
 import grpc
@@ -19,6 +19,7 @@ from rollpool.common.credentials import Credentials
 from rollpool.common.errors import not_found, unavailable
 from rollpool.common.limits import check_id
 from rollpool.common.redis_client import REDIS_DOWN
+from rollpool.common.standby import until_replaced
 from rollpool.dispatcher.batching import Batcher
 from rollpool.dispatcher.core.jobs import ended_job_error
 from rollpool.dispatcher.store.keys import JobRef
@@ -45,9 +46,9 @@ class Cluster:
         self, redis: Redis, pool_managers: list[str], address: str, credentials: Credentials
     ) -> None:
         self._redis, self._address, self.credentials = redis, address, credentials
-        self._stubs: list[Any] = [
-            ControlServiceStub(open_channel(a, credentials)) for a in pool_managers
-        ]
+        self._channels = [open_channel(each, credentials) for each in pool_managers]
+        self._stubs: list[Any] = [ControlServiceStub(channel) for channel in self._channels]
+        self._connected = True
         self._active = 0  # the one that last answered
         self._refresh = Batcher[None, None, None](self._ask_for_view)
         self._jobs: dict[str, KnownJob] = {}
@@ -77,24 +78,32 @@ class Cluster:
             self._apply(control.View.FromString(stored))
 
     async def run(self) -> None:
-        connected = True
-        for position in itertools.cycle(range(len(self._stubs))):
+        for position, channel in itertools.cycle(enumerate(self._channels)):
             call = self._stubs[position].WatchView()
             reporter = asyncio.create_task(self._report(call))
+            watcher = asyncio.create_task(self._watch(call, position))
+            replaced = asyncio.create_task(until_replaced(channel, self._channels))
             try:
-                async for response in call:
-                    self._active, connected = position, True
-                    self._apply(response.view)
-                    with contextlib.suppress(*REDIS_DOWN):
-                        await self._redis.set(VIEW_KEY, response.view.SerializeToString())
-            except grpc.aio.AioRpcError as error:
-                if connected:
-                    log.warning("no pool-manager; going on with the last view: %s", error.details())
-                connected = False
+                done, _ = await asyncio.wait(
+                    [watcher, replaced], return_when=asyncio.FIRST_COMPLETED
+                )
             finally:
-                reporter.cancel()
-                call.cancel()
+                for each in reporter, watcher, replaced, call:
+                    each.cancel()
+            done.pop().result()
             await asyncio.sleep(_RETRY_S)
+
+    async def _watch(self, views: AsyncIterable[control.WatchViewResponse], position: int) -> None:
+        try:
+            async for response in views:
+                self._active, self._connected = position, True
+                self._apply(response.view)
+                with contextlib.suppress(*REDIS_DOWN):
+                    await self._redis.set(VIEW_KEY, response.view.SerializeToString())
+        except grpc.aio.AioRpcError as error:
+            if self._connected:
+                log.warning("no pool-manager; going on with the last view: %s", error.details())
+            self._connected = False
 
     def _known_job(self, job_id: str, uid: str) -> KnownJob | None:
         job = self._jobs.get(job_id)
