@@ -81,10 +81,10 @@ def test_a_full_bucket_does_not_block_requests_bound_elsewhere(stack, job):
     set_routing(stack, job, buckets=BY_LENGTH, max_in_flight=1)
     large = SimEngines(job, tier="large")
     large.faults(stall={})
-    stuck = [sample(job, LONG) for _ in range(3)]
-    wait_for_reason(job, stuck[2], "in_flight_limit")
+    stuck = [sample(job, LONG, n=3)]
+    wait_for_reason(job, stuck[0], "in_flight_limit")
     finish([sample(job, SHORT) for _ in range(8)])
-    assert not any(future.done() for future in stuck)
+    assert not stuck[0].done()
     large.faults()
     finish(stuck)
 
@@ -127,12 +127,13 @@ def test_a_burst_stops_at_a_check_and_the_request_behind_it_names_the_check(
 ):
     set_routing(stack, job, policy="random", **routing)
     engines.faults(stall={}, frozen_metrics={})
-    burst = [sample(job, [20 + i % 400, 20 + i // 400] * 25) for i in range(4 * admitted + 1)]
-    wait_for_reason(job, burst[-1], reason)
-    wait_until(lambda: engines.stat("running") == [admitted] * 4)
-    assert engines.stat("waiting") == [0] * 4
+    burst = [sample(job, [20 + i % 400, 20 + i // 400] * 25) for i in range(4 * admitted + 20)]
+    wait_until(lambda: min(engines.stat("running")) >= admitted)
+    behind = sample(job, [19] * 50)
+    wait_for_reason(job, behind, reason)
+    assert (engines.stat("running"), engines.stat("waiting")) == ([admitted] * 4, [0] * 4)
     engines.faults()
-    finish(burst)
+    finish([*burst, behind])
 
 
 def test_a_burst_on_frozen_metrics_spreads_evenly_and_leaves_every_counter_at_zero(

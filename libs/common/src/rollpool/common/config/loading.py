@@ -25,6 +25,7 @@ from rollpool.common.errors import invalid
 from rollpool.common.limits import Limits
 
 REASON = "INVALID_CONFIG"
+_UNLISTED = ModelConfig(name="unlisted")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Config:
         for model in self.models:
             if model_key(model.name) == key:
                 return model
-        return ModelConfig.model_construct(name=name)
+        return _UNLISTED.model_copy(update={"name": name, "engine_args": []})
 
     def to_json(self) -> str:
         """The settings that differ from the defaults, with buckets files inlined."""
