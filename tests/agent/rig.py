@@ -13,7 +13,9 @@ import grpc
 import httpx
 import psutil
 
+from rollpool.common.access import OPEN, Access
 from rollpool.common.channels import open_channel
+from rollpool.common.credentials import Credentials
 from rollpool.common.server import Server
 from rollpool.internal.v1 import control_pb2, control_pb2_grpc, work_pb2_grpc
 from rollpool.internal.v1 import work_pb2 as work
@@ -51,27 +53,27 @@ def alive(processes):
 
 
 class PoolManager:
-    def __init__(self):
+    def __init__(self, access=OPEN):
         self.reports = []
         self._assignments = []
         self._changed = asyncio.Event()
-        self._server = Server("127.0.0.1:0")
-        self._server.add(
+        self.server = Server("127.0.0.1:0", access)
+        self.server.add(
             "rollpool.internal.v1.ControlService",
             control_pb2_grpc.add_ControlServiceServicer_to_server,
             self,
         )
-        self.address = self._server.address
+        self.address = self.server.address
 
     async def __aenter__(self):
-        await self._server.start()
+        await self.server.start()
         return self
 
     async def __aexit__(self, *_):
         await self.stop()
 
     async def stop(self):
-        await self._server.stop(0)
+        await self.server.stop(0)
 
     def assign(self, *assignments):
         self._assignments = assignments
@@ -260,8 +262,10 @@ class Agent:
 
 
 @contextlib.asynccontextmanager
-async def start_agent(*flags, engine="sim", env=None, standby=None, timeout=30):
-    async with PoolManager() as manager:
+async def start_agent(*flags, engine="sim", env=None, standby=None, certificates=None, timeout=30):
+    credentials = Credentials("", *certificates or ())
+    flags += tuple(certificates.flags() if certificates else ())
+    async with PoolManager(Access(credentials)) as manager:
         addresses = ",".join(each.address for each in (manager, standby) if each)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "rollpool.agent", "--listen", "127.0.0.1:0"),
@@ -270,7 +274,7 @@ async def start_agent(*flags, engine="sim", env=None, standby=None, timeout=30):
             stdout=asyncio.subprocess.PIPE,
         )
         address = (await process.stdout.readline()).split()[-1].decode()
-        async with open_channel(address) as channel:
+        async with open_channel(address, credentials) as channel:
             agent = Agent(process, channel, manager, timeout)
             try:
                 yield agent

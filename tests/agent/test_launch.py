@@ -83,6 +83,8 @@ def test_memory_comes_from_nvml_and_a_machine_without_it_has_cpu_slots(gpus):
         (["--devices", "H100,,"], "a number or a list"),
         (["--label", "role"], "KEY=VALUE"),
         (["--engine-url", "localhost:8000"], "http://HOST:PORT"),
+        (["--engine-url", "http://me:secret@127.0.0.1:1"], "use --engine-api-key"),
+        (["--listen", "0.0.0.0:0"], "--insecure"),
         (["--pool-manager", ","], "--pool-manager is empty"),
     ],
 )
@@ -90,7 +92,7 @@ def test_a_bad_flag_ends_the_command_with_the_cause(gpus, monkeypatch, flags, wo
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)
     result = CliRunner().invoke(command, ["--listen", "127.0.0.1:0", *flags])
     assert result.exit_code == 1
-    assert words in result.output
+    assert words in result.output and "secret" not in result.output
 
 
 def test_auto_prefers_vllm_then_local_and_never_takes_sim(monkeypatch, tmp_path):
@@ -115,7 +117,8 @@ def test_an_engine_gets_its_devices_its_pin_and_loopback_whatever_the_arguments_
     assert argv[-4:] == ["--host", "127.0.0.1", "--port", "1234"]
     assert {"--revision=abc", "--enable-sleep-mode"} <= set(argv)
     assert argv[argv.index("--tensor-parallel-size") + 1] == "2"
-    env = launcher().env(wanted, {"OMP_NUM_THREADS": "7"})
+    env = launcher().env(wanted, {"OMP_NUM_THREADS": "7", "ROLLPOOL_TOKEN": "secret"})
+    assert "secret" not in env.values()
     assert (env["CUDA_VISIBLE_DEVICES"], env["OMP_NUM_THREADS"]) == ("1,2", "7")
 
 

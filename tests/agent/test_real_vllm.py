@@ -102,9 +102,8 @@ async def test_a_started_engine_samples_exactly_and_keeps_mixed_adapters_apart()
     adapters = {name: adapter(model, seed) for seed, name in enumerate("abc")}
     async with start_vllm_agent() as agent:
         # With more adapters than slots they are evicted, and the last slot is never empty.
-        pool = assignment(model, lora=True, vocab_size=0, engine_args=["--max-loras", "2"])
+        pool = assignment(model, lora=True, engine_args=["--max-loras", "2"])
         reader = await agent.serve(pool)
-        assert reader.replicas["r"].facts.vocab_size == 512
         await reader.hold(adapters)
         mixed = [
             (

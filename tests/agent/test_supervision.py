@@ -23,6 +23,19 @@ if not os.fork():
 os.execv(sys.executable, [sys.executable, "-m", "rollpool.engine", "sim", *sys.argv[2:]])
 """
 
+# One GPU of 80. The engine holds 70 at the first reading, none from the second on, and from the
+# third a trainer holds 40 for as long as its file exists.
+FAKE_NVML = """
+import pathlib, types
+NVMLError = OSError
+nvmlInit = nvmlShutdown = lambda: None
+nvmlDeviceGetCount = lambda: 1
+nvmlDeviceGetHandleByIndex = nvmlDeviceGetName = nvmlDeviceGetUUID = str
+readings = iter([80, 10, 80])  # discovery comes first
+trainer = pathlib.Path(__file__).with_name("trainer")
+def nvmlDeviceGetMemoryInfo(handle):
+    return types.SimpleNamespace(total=80, free=next(readings, 40 if trainer.exists() else 80))
+"""
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -181,6 +194,32 @@ async def test_engines_go_on_without_a_pool_manager_and_the_next_one_is_found():
         assert report.replicas[0].load_id == load_id
         assert (report.node.name, report.node.labels) == ("n1", {"role": "a=b"})
         assert [device.product for device in report.node.devices] == ["H100", "A100"]
+
+
+@pytest.mark.slow
+async def test_a_pool_manager_that_was_replaced_is_left_though_its_stream_stays_open():
+    async with PoolManager() as standby, start_agent(standby=standby) as agent:
+        await agent.manager.last(lambda report: report.agent_id)
+        await agent.manager.server.set_serving(False)
+        report = await standby.last(lambda report: report.agent_id)
+        assert report.agent_id == agent.manager.reports[-1].agent_id
+
+
+@pytest.mark.slow
+async def test_a_replica_wakes_only_once_the_memory_that_it_gave_up_is_free(tmp_path):
+    (tmp_path / "pynvml.py").write_text(FAKE_NVML)
+    awake, asleep = (assignment(micro_model(), colocated=True, asleep=a) for a in (False, True))
+    async with start_agent(env={"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}) as agent:
+        reader = await agent.serve(awake)
+        (tmp_path / "trainer").touch()
+        agent.manager.assign(asleep)
+        await reader.state("ASLEEP")
+        agent.manager.assign(awake)
+        await reader.replica(lambda report: "memory" in report.replica.reason)
+        assert (await reader.engine("/is_sleeping"))["is_sleeping"]
+        (tmp_path / "trainer").unlink()
+        await reader.state("READY")
+        assert (await reader.sample()).end == "FINISHED"
 
 
 async def test_a_decode_replica_takes_over_the_kv_of_a_prefill_replica(agent):

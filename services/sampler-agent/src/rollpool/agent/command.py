@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import resource
 import socket
 from collections.abc import Callable
@@ -13,15 +14,18 @@ from urllib.parse import urlsplit
 
 import click
 
+from rollpool.agent.control import EngineAccess
 from rollpool.agent.devices import find_devices
 from rollpool.agent.launch import Launcher, choose_engine
 from rollpool.agent.node import Node
 from rollpool.agent.services import SamplerService, WorkService
 from rollpool.agent.sync import sync_forever
+from rollpool.common.access import Access
 from rollpool.common.errors import invalid
 from rollpool.common.server import Server
 from rollpool.common.service import (
     F,
+    access_flags,
     advertise_flag,
     announce,
     flag,
@@ -35,6 +39,8 @@ from rollpool.v1.sampler_pb2_grpc import add_SamplerServiceServicer_to_server
 
 # Each attempt holds a connection, and the usual limit is 1,024.
 WANTED_OPEN_FILES = 65_536
+# With the default of 700, the collector would walk the open connections again and again.
+YOUNG_OBJECTS = 20_000
 
 
 def engine_flags(function: F) -> F:
@@ -79,6 +85,11 @@ def engine_flags(function: F) -> F:
 @pool_manager_flag()
 @flag("--node", metavar="NAME", help="This node's name; by default its host name.")
 @engine_flags
+@flag(
+    "--engine-api-key",
+    default="",
+    help="The --api-key of attached engines. Its variable keeps it out of `ps`.",
+)
 @flag("--label", "labels", multiple=True, metavar="KEY=VALUE", help="Labels the node. Repeatable.")
 @flag(
     "--log-dir",
@@ -91,6 +102,7 @@ def engine_flags(function: F) -> F:
     default=120.0,
     help="Restart an engine that has work and makes no token for this long.",
 )
+@access_flags
 def command(**flags: Any) -> None:
     """Run the engines of one node."""
     run_service(lambda: _serve(**flags))
@@ -109,6 +121,8 @@ async def _serve(
     labels: tuple[str, ...],
     log_dir: Path | None,
     stall_timeout_s: float,
+    engine_api_key: str,
+    access: Access,
 ) -> None:
     pool_managers = [each.strip() for each in pool_manager.split(",") if each.strip()]
     if not pool_managers:
@@ -123,13 +137,14 @@ async def _serve(
     if log_dir:
         _make_log_dir(log_dir)
 
-    server = Server(listen)
+    server = Server(listen, access)
     identity.address = advertise or server.address
     launcher = None
     if not urls:
         host = identity.address.rpartition(":")[0].strip("[]")
         launcher = Launcher(*choose_engine(engine), slots, engine_args, host, log_dir)
-    state = Node(identity, launcher, urls, stall_timeout_s)
+    engine_access = EngineAccess.of(urls, access.credentials, engine_api_key.strip())
+    state = Node(identity, launcher, urls, engine_access, stall_timeout_s)
     server.add(
         "rollpool.internal.v1.WorkService", add_WorkServiceServicer_to_server, WorkService(state)
     )
@@ -138,9 +153,11 @@ async def _serve(
     )
     await server.start()
     announce("agent", identity.address)
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
     tasks = [
         asyncio.create_task(state.run()),
-        asyncio.create_task(sync_forever(state, pool_managers)),
+        asyncio.create_task(sync_forever(state, pool_managers, access.credentials)),
     ]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -162,10 +179,10 @@ def _split_label(text: str) -> tuple[str, str]:
 
 
 def _checked_url(url: str) -> str:
+    if "@" in url:  # not quoted, since that part is a secret
+        raise invalid("--engine-url must not hold a user or a password; use --engine-api-key")
     with suppress(ValueError):
         parts = urlsplit(url)
-        if parts.password:
-            raise invalid("--engine-url must not hold a password: it is shown in status and logs")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
     raise invalid(f"--engine-url must look like http://HOST:PORT, not {url!r}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ssl
+from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
@@ -9,6 +11,8 @@ import httpx
 from rollpool.agent.answers import error_text
 from rollpool.agent.health import read_kv_tokens
 from rollpool.agent.profile import Profile, read_profile
+from rollpool.common.credentials import Credentials
+from rollpool.common.errors import invalid
 
 PROBE_TIMEOUT_S = 10.0
 # vLLM lists the installed packages on its first /server_info.
@@ -30,10 +34,34 @@ class EngineGone(EngineSilent):
     """Nothing listens at the engine's address."""
 
 
-def open_client() -> httpx.AsyncClient:
+@dataclass(frozen=True)
+class EngineAccess:
+    """What the agent shows to its engines, and which certificates of theirs it trusts."""
+
+    tls: ssl.SSLContext
+    headers: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def of(cls, urls: list[str], credentials: Credentials, api_key: str) -> EngineAccess:
+        """The agent's own token is for Rollpool's services, and never goes to an engine."""
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise invalid("--engine-api-key must be printable ASCII, on one line")
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if any(url.lower().startswith("https:") for url in urls):
+            tls.load_default_certs()
+            if credentials.tls_ca:
+                tls.load_verify_locations(credentials.tls_ca)
+            if credentials.tls_cert:
+                tls.load_cert_chain(credentials.tls_cert, credentials.tls_key)
+        return cls(tls, {"Authorization": f"Bearer {api_key}"} if api_key and urls else {})
+
+
+def open_client(access: EngineAccess) -> httpx.AsyncClient:
     # Calls are rare, and a new connection is never one that the engine has closed meanwhile.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    return httpx.AsyncClient(limits=limits, trust_env=False)
+    return httpx.AsyncClient(
+        limits=limits, trust_env=False, verify=access.tls, headers=access.headers
+    )
 
 
 class Control:
@@ -131,13 +159,17 @@ class Control:
             return await self._client.request(
                 method, self.url + route, json=body, timeout=timeout_s
             )
-        except httpx.ConnectError:
+        except httpx.ConnectError as error:
+            if "SSL" in str(error):
+                raise EngineError(f"TLS to the engine failed; see --tls-ca: {error}") from None
             raise EngineGone("the engine takes no connections") from None
         except httpx.HTTPError as error:
             raise EngineSilent(f"no answer to {route} ({type(error).__name__})") from None
 
 
 def _checked(response: httpx.Response) -> httpx.Response:
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise EngineError("the engine wants its API key: give it to the agent as --engine-api-key")
     if not response.is_success:
         route = response.request.url.path
         raise EngineError(f"{route} gave {response.status_code}: {error_text(response.content)}")

@@ -73,12 +73,24 @@ def with_explicit_head(base: Path, scratch: Path) -> Path:
 
 
 def empty_adapter(scratch: Path) -> Path:
-    """An adapter with no tensors, which changes nothing in any model."""
+    """An adapter that changes nothing, in any model.
+
+    vLLM wants at least one pair of matrices, and does not look for a module whose name has
+    "base_layer" in it.
+    """
     folder = scratch / "empty-adapter"
     folder.mkdir(exist_ok=True)
     config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["q_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    (folder / "adapter_model.safetensors").write_bytes(_encode_header({}))
+    tensors = {
+        f"base_model.model.unused_base_layer.q_proj.lora_{side}.weight": {
+            "dtype": "F32",
+            "shape": [1, 1],
+            "data_offsets": offsets,
+        }
+        for side, offsets in (("A", [0, 4]), ("B", [4, 8]))
+    }
+    (folder / "adapter_model.safetensors").write_bytes(_encode_header(tensors) + bytes(8))
     return folder
 
 

@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 
 from rollpool.agent.answers import Answer, News, error_text, failure
 from rollpool.agent.calls import Call
+from rollpool.agent.control import EngineAccess
 from rollpool.agent.ledger import Ledger, Record
 from rollpool.internal.v1 import work_pb2 as work
 
@@ -36,17 +38,17 @@ _BROKEN = (aiohttp.ClientError, OSError)
 class Connections:
     """The node's HTTP connections for generating, without a limit on their number or age."""
 
-    def __init__(self) -> None:
-        self.pooled = self._session(aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S))
-        self.fresh = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
+    def __init__(self, access: EngineAccess) -> None:
+        def session(**reuse: Any) -> aiohttp.ClientSession:
+            return aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, ssl=access.tls, **reuse),
+                headers=access.headers,
+                timeout=aiohttp.ClientTimeout(),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
 
-    @staticmethod
-    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=connector,
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self.pooled = session(keepalive_timeout=KEEPALIVE_S)
+        self.fresh = session(force_close=True)
 
     async def post(self, url: str, body: bytes) -> aiohttp.ClientResponse:
         try:

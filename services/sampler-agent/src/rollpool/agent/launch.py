@@ -110,7 +110,9 @@ class Launcher:
         return [*argv, *extra, "--host", "127.0.0.1", "--port", str(port)]
 
     def env(self, assignment: Assignment, inherited: Mapping[str, str]) -> dict[str, str]:
-        env = {**inherited, "VLLM_SERVER_DEV_MODE": "1", "PYTHONUNBUFFERED": "1"}
+        # Our own variables hold secrets, and /server_info or a log could show an engine's.
+        env = {name: text for name, text in inherited.items() if not name.startswith("ROLLPOOL_")}
+        env |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONUNBUFFERED": "1"}
         env.pop("VLLM_API_KEY", None)  # meant for some other server; it would lock us out
         slots = self.slots_of(assignment)
         env["CUDA_VISIBLE_DEVICES"] = ",".join(slot.cuda_id for slot in slots if slot.cuda_id)

@@ -9,7 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rollpool.agent.control import Control, EngineError, EngineSilent, open_client
+from rollpool.agent.control import Control, EngineAccess, EngineError, EngineSilent, open_client
 from rollpool.agent.generation import Connections
 from rollpool.agent.launch import Launcher
 from rollpool.agent.pool import Pool
@@ -35,13 +35,16 @@ class Node:
         identity: resources.Node,
         launcher: Launcher | None,
         engine_urls: list[str],
+        access: EngineAccess,
         stall_timeout_s: float,
     ) -> None:
         self.pools: defaultdict[str, Pool] = defaultdict(Pool)
         self.changed = asyncio.Event()  # the pool-manager should hear
         self._identity = identity
         self._agent_id = uuid.uuid4().hex
-        self._equipment = Equipment(launcher, open_client(), Connections(), stall_timeout_s)
+        self._equipment = Equipment(
+            launcher, open_client(access), Connections(access), stall_timeout_s
+        )
         self._attached = {url: AttachedEngine(url=url) for url in engine_urls}
         self._assigned: dict[str, Assignment] = {}
         self._running: dict[str, tuple[Replica, asyncio.Task[None]]] = {}

@@ -73,9 +73,6 @@ def read_profile(
     transfer = config.get("kv_transfer_config") or {}
     facts.max_context = settings["max_model_len"]
     facts.max_sequences = config["scheduler_config"]["max_num_seqs"]
-    architecture = settings.get("model_arch_config")
-    if isinstance(architecture, dict):
-        facts.vocab_size = architecture.get("vocab_size") or 0
     if settings["generation_config"] != "vllm":
         missing.append("--generation-config vllm")
     if settings["logprobs_mode"] in _LOGPROBS_MODES:
@@ -95,7 +92,7 @@ def read_profile(
         lora_refusal=_needs(*missing_for_lora),
         mode=_KV_ROLES.get(transfer.get("kv_role", ""), resources.REPLICA_MODE_PLAIN),
         revision=settings.get("revision") or "",
-        device_type=(config.get("device_config") or {}).get("device_type") or "",
+        device_type=(config.get("device_config") or {}).get("device") or "",
         sleep_mode=bool(settings.get("enable_sleep_mode")),
         max_logprobs=settings.get("max_logprobs", DEFAULT_MAX_LOGPROBS),
         kv_connector=transfer.get("kv_connector") or "",

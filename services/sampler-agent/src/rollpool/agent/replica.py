@@ -74,7 +74,7 @@ class Replica:
     def joined(self, loader: Loader) -> None:
         self.loader = loader
         self._facts = loader.profile.facts
-        self._facts.vocab_size = self._facts.vocab_size or self.assignment.vocab_size
+        self._facts.vocab_size = self.assignment.vocab_size  # vLLM does not say
         self.generation.url = loader.control.url
 
     def new_load(self) -> None:
