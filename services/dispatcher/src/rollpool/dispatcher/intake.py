@@ -123,13 +123,14 @@ class Intake:
 def _candidate(
     now_ms: int, job: KnownJob, request: SampleRequest, endpoint: str, limits: Limits
 ) -> Candidate:
+    # A field of the wrong type is kept as unknown, and must not be read as the prompt.
+    request.DiscardUnknownFields()
     prompt, pool = packed.unpack(request).token_ids, job.pool
     rest = SampleRequest()
     rest.CopyFrom(request)
     rest.ClearField("prompt_token_ids")
     rest.ClearField("job_uid")
     rest.ClearField("first_acceptance")
-    rest.DiscardUnknownFields()
     check_request(rest, prompt, pool.vocab_size, pool.max_context, limits)
     rest.ClearField("request_id")
     rest.params.SetInParent()
