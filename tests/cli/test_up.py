@@ -113,7 +113,8 @@ def test_services_that_die_are_restarted(up):
 def test_up_passes_tls_tokens_and_allowed_paths_to_every_service(up, rollpool, tmp_path):
     tls, tokens_file = make_certificates(tmp_path / "tls"), tmp_path / "tokens.json"
     tokens = {role: f"the token of the {role}" for role in ("service", "trainer")}
-    tokens_file.write_text(json.dumps([dict(name=r, role=r, token=t) for r, t in tokens.items()]))
+    callers = [{"name": role, "role": role, "token": token} for role, token in tokens.items()]
+    tokens_file.write_text(json.dumps(callers))
     flags = [*tls.flags(), "--tokens-file", tokens_file, "--allow-path", micro_model()]
     refused = up(*flags, "--token", tokens["trainer"])
     assert (refused.wait(30), "service role" in refused.output()) == (1, True)

@@ -16,7 +16,7 @@ _COMMANDS = {
     "status": ("rollpool.cli.status", "Show pools, replicas, revisions, jobs and backlog."),
     "sample": ("rollpool.cli.sample", "Sample from a job."),
     "publish": ("rollpool.cli.publish", "Publish a folder of weights as a job's newest revision."),
-    "config": ("rollpool.dispatcher.routing.command", "Check and explain a config file."),
+    "config": ("rollpool.dispatcher.routing.command", "Check a config file."),
     "pool-manager": ("rollpool.pool_manager.command", "Run the pool-manager."),
     "dispatcher": ("rollpool.dispatcher.command", "Run a dispatcher."),
     "agent": ("rollpool.agent.command", "Run a node's sampler-agent."),
