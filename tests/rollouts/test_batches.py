@@ -1,8 +1,10 @@
 import itertools
 import math
+import multiprocessing
 import pickle
 import random
 import threading
+from concurrent.futures import ProcessPoolExecutor
 
 import grpc
 import numpy as np
@@ -102,6 +104,15 @@ def test_group_rewards_and_a_filter_that_says_why(job):
     assert places(batch) == [3]
     assert batch.report.filter_reasons == {"too easy": 1, "rejected by keep": 1}
     assert batch.report.failure_reasons == {"group_reward gave the wrong count": 1}
+
+
+def test_rewards_run_in_a_process_pool_and_a_closed_one_loses_no_prompt(job):
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        rollouts = job.rollouts(numbered(), n=2, reward=by_index, reward_executor=pool)
+        assert rollouts.next_batch(groups=1).groups[0].rewards == [0, 1]
+    with pytest.raises(RuntimeError, match="shutdown"):
+        rollouts.next_batch(groups=1)
+    assert [draw["number"] for draw in rollouts.state_dict()["draws"]] == [1]
 
 
 def test_a_prompt_that_the_pool_refuses_fails_alone(job):

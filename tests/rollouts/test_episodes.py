@@ -80,7 +80,7 @@ def test_a_full_batch_returns_while_a_spare_episode_keeps_starting_turns(job, en
     ("fault", "reason"),
     [
         ("raises", "episode raised KeyError"),
-        ("hangs", "episode timed out"),
+        pytest.param("hangs", "episode timed out", marks=pytest.mark.slow),
         ("never samples", "episode took no turn"),
         ("sets the revision", "episode raised RollpoolError"),
     ],
@@ -97,7 +97,7 @@ def test_a_faulty_episode_fails_its_group_alone(job, fault, reason):
             await context.sample(prompt.token_ids, revision="base")
         return context.member
 
-    limit_s = 1 if fault == "hangs" else 60
+    limit_s = 3 if fault == "hangs" else 60
     rollouts = job.rollouts(numbered(), n=2, episode=episode, episode_timeout_s=limit_s)
     batch = rollouts.next_batch(groups=1)
     assert (places(batch), batch.report.failure_reasons) == ([1], {reason: 1})

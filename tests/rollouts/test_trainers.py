@@ -26,9 +26,10 @@ def local(tmp_path_factory):
         yield stack
 
 
-def logprobs_under(model, sampled):
+def logprobs_under(model, weights, sampled):
     import torch
 
+    model.eval().load_state_dict(weights)
     rows = []
     for prompt, tokens in zip(sampled["prompt_ids"], sampled["completion_ids"], strict=True):
         with torch.no_grad():
@@ -39,16 +40,21 @@ def logprobs_under(model, sampled):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("tuning", ["lora", "full"])
-def test_each_step_of_trl_samples_from_the_weights_of_the_step_before(local, tmp_path, tuning):
+@pytest.fixture(params=["lora", "full"])
+def job(request, local):
+    job = local.client().create_job(request.param, base_model=tiny_model(), tuning=request.param)
+    yield job
+    job.delete()
+
+
+def test_each_step_of_trl_samples_from_the_weights_of_the_step_before(job, tmp_path):
     from examples.trl_grpo import make_trainer
 
-    job = local.client().create_job(tuning, base_model=tiny_model(), tuning=tuning)
-    trainer = make_trainer(job, str(tiny_model()), tuning, 2, tmp_path)
+    trainer = make_trainer(job, str(tiny_model()), job.tuning, 2, tmp_path)
     rollout, steps = trainer.rollout_func, []
 
     def recording(prompts, trainer):
-        steps.append((rollout(prompts, trainer), copy.deepcopy(trainer.model).eval()))
+        steps.append((rollout(prompts, trainer), copy.deepcopy(trainer.model.state_dict())))
         return steps[-1][0]
 
     trainer.rollout_func = recording
@@ -57,11 +63,12 @@ def test_each_step_of_trl_samples_from_the_weights_of_the_step_before(local, tmp
     (first, untrained), (second, trained) = steps
     assert (first["revision"], second["revision"]) == (["step-0"] * 32, ["step-1"] * 32)
     theirs = np.concatenate(second["logprobs"])
-    assert np.abs(logprobs_under(trained, second) - theirs).max() < TOLERANCE
-    assert np.abs(logprobs_under(untrained, second) - theirs).max() > 10 * TOLERANCE
+    assert np.abs(logprobs_under(trainer.model, trained, second) - theirs).max() < TOLERANCE
+    assert np.abs(logprobs_under(trainer.model, untrained, second) - theirs).max() > 10 * TOLERANCE
 
     # A run that starts again, with other weights under the same names, and with chat prompts.
     trainer.args.max_steps = 1
+    trainer.reward_funcs = [lambda completion_ids, **_: [ids[0] % 2 for ids in completion_ids]]
     trainer.train_dataset = trainer.train_dataset.map(
         lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]}
     )
@@ -69,9 +76,10 @@ def test_each_step_of_trl_samples_from_the_weights_of_the_step_before(local, tmp
     assert [revision.name for revision in job.revisions()] == ["base", "step-0", "step-1"]
     third, restarted = steps[2]
     assert trainer.processing_class.decode(third["prompt_ids"][0]).startswith("<s>user: ")
-    error = np.abs(logprobs_under(restarted, third) - np.concatenate(third["logprobs"])).max()
+    error = np.abs(
+        logprobs_under(trainer.model, restarted, third) - np.concatenate(third["logprobs"])
+    ).max()
     assert error < TOLERANCE
-    job.delete()
 
 
 def test_the_tool_use_example_runs(local):

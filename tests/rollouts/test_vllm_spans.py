@@ -14,7 +14,7 @@ from tests.support.waiting import async_wait_until
 pytestmark = pytest.mark.vllm
 
 # Seconds of work, so that a publish or a cancel lands in the middle.
-LONG = {"n": 2, "reward": by_index, "max_tokens": 1500, "ignore_eos": True}
+LONG = {"n": 2, "reward": by_index, "max_tokens": 1200, "ignore_eos": True}
 # Past one block of the prefix cache, which could otherwise serve the next revision stale KV.
 HEAD_TOKENS = 200
 TOLERANCE, WRONG_WEIGHTS = 1e-3, 0.1
