@@ -26,11 +26,14 @@ from rollpool.client.outbox import MAX_BATCH_REQUESTS, Entry, deadline_s
 from rollpool.client.peers import Tasks, can_retry, client_closed, retry_delay_s
 from rollpool.client.resources import RequestStatus, read_status
 from rollpool.common.errors import RollpoolError, from_proto, unavailable
+from rollpool.common.pacing import gather_more
 from rollpool.v1 import sampling_pb2 as pb
 from rollpool.v1.resources_pb2 import Job
 
 # One call travels while the dispatcher stores another. More would only make the batches smaller.
 _MAX_SUBMITS_IN_FLIGHT = 2
+# A batch of this many has paid for its call, so the next need not be left to gather.
+_WORTH_A_CALL = 64
 # How often deadlines are checked and results released. Nobody waits for a release.
 _CHORES_EVERY_S = 0.1
 # How long closing tries to send the last cancels and releases.
@@ -218,6 +221,8 @@ class Courier:
                 self._requeue(batch, [e for e in batch if self.ledger.refused(e, error)])
         else:
             self._read_statuses(batch, answer)
+            if len(batch) < _WORTH_A_CALL:
+                await gather_more(len(self.ledger.pending))
         finally:
             self._submits -= 1
             self._pump()

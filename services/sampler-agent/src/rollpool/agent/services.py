@@ -1,4 +1,4 @@
-"""The agent's gRPC services. A response holds all that is ready, and never waits for more."""
+"""The agent's gRPC services. A response holds all that is ready."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from rollpool.agent.node import Node
 from rollpool.agent.pool import Pool
 from rollpool.common.errors import invalid
+from rollpool.common.pacing import gather_more
 from rollpool.common.server import Context
 from rollpool.internal.v1.work_pb2 import WorkRequest, WorkResponse
 from rollpool.v1.sampler_pb2 import ListReplicasRequest, ListReplicasResponse
@@ -45,6 +46,7 @@ class WorkService:
                     return
                 if news := pool.news():
                     yield news
+                    await gather_more(len(pool.ledger.records))
         finally:
             obeying.cancel()
             if pool.reader is reader:
