@@ -139,6 +139,7 @@ class SampleRequest(google.protobuf.message.Message):
     CONTINUED_TOKENS_FIELD_NUMBER: builtins.int
     JOB_UID_FIELD_NUMBER: builtins.int
     FIRST_ACCEPTANCE_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     """The job whose weights to sample."""
     request_id: builtins.str
@@ -167,6 +168,10 @@ class SampleRequest(google.protobuf.message.Message):
     """
     job_uid: builtins.str
     """The uid of the job. If set, a later job that reuses the id is not taken for it."""
+    traceparent: builtins.str
+    """A W3C traceparent, under which the services put their spans for this request. It is no part of
+    the request's content, so a repeat may have another. A malformed one is ignored.
+    """
     @property
     def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The prompt. The engine sees exactly these ids."""
@@ -202,9 +207,10 @@ class SampleRequest(google.protobuf.message.Message):
         continued_tokens: builtins.int = ...,
         job_uid: builtins.str = ...,
         first_acceptance: global___Acceptance | None = ...,
+        traceparent: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_s", b"_deadline_s", "_n", b"_n", "deadline_s", b"deadline_s", "first_acceptance", b"first_acceptance", "n", b"n", "params", b"params"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_s", b"_deadline_s", "_n", b"_n", "continued_tokens", b"continued_tokens", "deadline_s", b"deadline_s", "first_acceptance", b"first_acceptance", "follow_latest", b"follow_latest", "job_id", b"job_id", "job_uid", b"job_uid", "n", b"n", "params", b"params", "partition", b"partition", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "revision", b"revision", "rollout_id", b"rollout_id", "session_id", b"session_id", "tags", b"tags"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_s", b"_deadline_s", "_n", b"_n", "continued_tokens", b"continued_tokens", "deadline_s", b"deadline_s", "first_acceptance", b"first_acceptance", "follow_latest", b"follow_latest", "job_id", b"job_id", "job_uid", b"job_uid", "n", b"n", "params", b"params", "partition", b"partition", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "revision", b"revision", "rollout_id", b"rollout_id", "session_id", b"session_id", "tags", b"tags", "traceparent", b"traceparent"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_s", b"_deadline_s"]) -> typing.Literal["deadline_s"] | None: ...
     @typing.overload
