@@ -11,7 +11,7 @@ ifdef PIP_FIND_LINKS
 FIND_LINKS := --find-links "$(PIP_FIND_LINKS)"
 endif
 
-.PHONY: demo test test-slow test-vllm lint format stubs lock install
+.PHONY: demo test test-slow test-vllm simulate chaos bench lint format stubs lock install
 
 demo: $(INSTALLED)
 	$(BIN)/rollpool demo
@@ -24,6 +24,16 @@ test-slow: $(INSTALLED)
 
 test-vllm: $(INSTALLED)
 	$(PYTEST) -m vllm
+
+simulate: $(INSTALLED)
+	$(BIN)/python -m tests.simulation --seeds 10000
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.chaos --samples 100000 --faults 100
+
+# Both run even if the first misses a figure.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.cost; cost=$$?; $(BIN)/python -m benchmarks.step_time && exit $$cost
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
