@@ -5,8 +5,7 @@ from __future__ import annotations
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.ledger import Ledger
 from rollpool.dispatcher.core.outbox import Outbox
-from rollpool.dispatcher.core.replica import Replica
-from rollpool.dispatcher.core.sending import KV_HEADROOM_TOKENS
+from rollpool.dispatcher.core.replica import KV_HEADROOM_TOKENS, Replica
 from rollpool.internal.v1.work_pb2 import HeldAttempt
 from rollpool.v1.sampling_pb2 import Sequence
 

@@ -13,6 +13,7 @@ from rollpool.dispatcher.admission import Admission
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.ledger import STRIKES_TO_ISOLATE, Ledger
 from rollpool.dispatcher.core.outbox import Outbox
+from rollpool.dispatcher.core.pace import Pace
 from rollpool.dispatcher.core.replica import Replica
 from rollpool.dispatcher.core.request import Request, Sequence
 from rollpool.internal.v1 import work_pb2 as work
@@ -35,7 +36,8 @@ _AT_LIMIT = sampling.Sequence(finish_reason=sampling.FINISH_REASON_LENGTH).Seria
 
 
 class Answers:
-    def __init__(self, ledger: Ledger, admission: Admission, outbox: Outbox) -> None:
+    def __init__(self, ledger: Ledger, admission: Admission, pace: Pace, outbox: Outbox) -> None:
+        self._pace = pace
         self._ledger, self._admission, self._outbox = ledger, admission, outbox
         self.resting: dict[Sequence, float] = {}  # failed sequences, and when they may go again
         self.generated_tokens = 0
@@ -51,11 +53,12 @@ class Answers:
                 error = "the replica's weights changed under the attempt"
                 return self._on_failure(now_s, attempt, error, spoiled=True)
         if not end:
-            return None
+            return self._pace.on_tokens(now_s, attempt) if count else None
         if end == work.ATTEMPT_END_FINISHED:
             if progress.prompt_logprobs:
                 request.prompt_logprobs = progress.prompt_logprobs
             attempt.replica.note_success()
+            self._pace.on_finish(now_s, attempt)
             self._detach(attempt, keep=True)
             return self._finish(now_s, sequence)
         if end == work.ATTEMPT_END_PREFILLED:
@@ -128,12 +131,15 @@ class Answers:
         if request.streamed and count:
             self._outbox.show(sequence, sequence.made, data, attempt.revision.name)
         if sequence.made == attempt.start:
+            self._pace.on_first_token(now_s, attempt)
             attempt.end_prefill()
         sequence.extend(data, count, attempt.revision.name)
         attempt.grow(count)
         request.job.charged_tokens += count
         self.generated_tokens += count
         self._admission.progress(request.ticket, sequence.index, sequence.made)
+        if request.lane and request.lane.window:
+            request.lane.window.touch(request)
         headway = request.continuable and sequence.made - attempt.start >= HEADWAY_TOKENS
         if request.strikes and headway:
             attempt.end_isolation()

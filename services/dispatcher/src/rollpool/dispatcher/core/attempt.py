@@ -23,6 +23,10 @@ class Attempt:
     kv_source: Replica | None = None  # holds its KV until its first token
     stopping: bool = False
     alone: bool = False  # it has the replica to itself, so a death there is its doing
+    kv_growth: int = 0  # set aside beyond `kv_tokens`, and used up as it grows
+    sent_s: float = 0.0
+    prefill_ahead: int = 0  # what its replica had to prefill when it was sent; 0 if not timed
+    first_token_s: float = 0.0
 
     def reserve(self) -> None:
         replica = self.replica
@@ -36,9 +40,17 @@ class Attempt:
         if self.alone:
             replica.isolating = True
 
+    def set_aside(self, tokens: int) -> None:
+        self.kv_growth += tokens
+        self.replica.kv_growth += tokens
+
     def grow(self, tokens: int) -> None:
         self.kv_tokens += tokens
         self.replica.kv_reserved += tokens
+        if self.kv_growth:
+            used = min(tokens, self.kv_growth)
+            self.kv_growth -= used
+            self.replica.kv_growth -= used
 
     def end_prefill(self) -> None:
         self.replica.pending_prefill -= self.prefill_tokens
@@ -58,6 +70,9 @@ class Attempt:
         del replica.attempts[self.id]
         replica.in_flight -= 1
         replica.kv_reserved -= self.kv_tokens
+        replica.kv_growth -= self.kv_growth
+        if replica.gauge.attempt is self:
+            replica.gauge.attempt = None
         replica.running_digests[digest] -= 1
         if not replica.running_digests[digest]:
             del replica.running_digests[digest]

@@ -17,16 +17,17 @@ from rollpool.v1.resources_pb2 import REPLICA_STATE_UNSPECIFIED
 class Fleet:
     def __init__(self, config: RoutingConfig, rng: random.Random) -> None:
         self._rng = rng
-        self._config = config
+        self.config = config
         self._by_agent: dict[str, dict[str, Replica]] = {}
         self.router = Router(config, rng)
         self.replicas: list[Replica] = []
         self.partitions: frozenset[str] = frozenset()
         self.modes: frozenset[str] = frozenset()
+        self.unconfigured = False  # it has replicas, all plain, and no policy or bucket is named
 
     def configure(self, config: RoutingConfig) -> None:
-        if config != self._config:
-            self._config = config
+        if config != self.config:
+            self.config = config
             self.router = Router(config, self._rng)
             self._rebuild()
 
@@ -52,6 +53,7 @@ class Fleet:
             after[replica_id] = replica
         self._by_agent[agent] = after
         for replica in before.values():
+            replica.state = REPLICA_STATE_UNSPECIFIED  # a sequence may still be bound for it
             self.router.forget(replica)
         if changed or before:
             self._rebuild()
@@ -90,4 +92,6 @@ class Fleet:
         )
         self.partitions = frozenset(replica.partition for replica in self.replicas) - {""}
         self.modes = frozenset(replica.mode for replica in self.replicas)
+        named = self.config.policy or self.config.buckets
+        self.unconfigured = self.modes == {"plain"} and not named
         self.router.set_targets(self.replicas)

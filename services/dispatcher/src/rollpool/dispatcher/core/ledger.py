@@ -104,8 +104,10 @@ class Ledger:
     def lane_key(self, request: Request) -> LaneKey:
         fleet = self._fleet
         sizes = request.prompt_tokens, request.max_tokens, self.view.max_context
+        # A view older than the request's acceptance does not know which weights are the latest.
+        follows = request.follow_latest and request.revision_number <= request.job.last_number
         return LaneKey(
-            LATEST if request.follow_latest else request.revision_number,
+            LATEST if follows else request.revision_number,
             request.background,
             request.strikes >= STRIKES_TO_ISOLATE,
             request.partition if request.partition in fleet.partitions else "",

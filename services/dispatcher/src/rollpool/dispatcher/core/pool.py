@@ -19,12 +19,16 @@ from rollpool.dispatcher.core.adoption import adopt
 from rollpool.dispatcher.core.answers import Answers
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.fleet import Fleet
+from rollpool.dispatcher.core.hopeless import why_hopeless
 from rollpool.dispatcher.core.jobs import Job
 from rollpool.dispatcher.core.ledger import Ledger, StreamEntry
 from rollpool.dispatcher.core.outbox import Outbox, Outcome
+from rollpool.dispatcher.core.pace import Pace
+from rollpool.dispatcher.core.placement import Placement
 from rollpool.dispatcher.core.replica import Replica
 from rollpool.dispatcher.core.request import Request
 from rollpool.dispatcher.core.sending import Sender
+from rollpool.dispatcher.core.tail import Tail
 from rollpool.internal.v1.control_pb2 import PoolActivity, PoolView
 from rollpool.internal.v1.stream_pb2 import Cancellation
 from rollpool.internal.v1.work_pb2 import WorkResponse
@@ -43,8 +47,12 @@ class PoolCore:
         self.admission = Admission(config.admission)
         self.fleet = Fleet(config.routing, rng)
         self.ledger = Ledger(self.fleet, self.admission, self.outbox)
-        self.answers = Answers(self.ledger, self.admission, self.outbox)
-        self._sender = Sender(self.fleet, self.ledger.queue, self.outbox, rng)
+        self.pace = Pace()
+        self.answers = Answers(self.ledger, self.admission, self.pace, self.outbox)
+        fleet, queue = self.fleet, self.ledger.queue
+        placement = Placement(fleet, self.admission, self.pace)
+        self._sender = Sender(fleet, queue, placement, self.outbox, rng)
+        self._tail = Tail(fleet, queue, self.pace, placement, self._sender, self.answers, rng)
         self._early_cancels: list[Request] | None = []  # None once adoption is over
         self._unheard = set(view.agents)
         self._adopting_until_s: float | None = None
@@ -68,12 +76,15 @@ class PoolCore:
                 self.fleet.remove_agent(agent)
         for job_view in view.jobs:
             job = self.ledger.job(job_view.uid)
-            latest, rewinds = job.latest, job.rewinds
+            latest, rewinds, last_number = job.latest, job.rewinds, job.last_number
             job.update(job_view)
             if latest is None or job.rewinds != rewinds:
                 for request in list(job.requests.values()):
                     if job.has_lost(request.last_number):
                         self._cancel(now_s, request)
+            if job.last_number != last_number:
+                for request in sorted(job.followers, key=lambda request: request.order):
+                    self.ledger.queue.refile(now_s, request)
             if job.latest != latest:
                 self._follow(now_s, job)
         self._planned_for = None
@@ -161,6 +172,7 @@ class PoolCore:
                     now_s, request, None if request.cancelled else self._late(request)
                 )
             self._fail_hopeless(now_s)
+            self._tail.tick(now_s)
         self._planned_for = None
         if now_s - self._observed_s >= OBSERVE_S:
             self._observe(now_s)
@@ -273,24 +285,10 @@ class PoolCore:
         return bool(lanes)
 
     def _fail_hopeless(self, now_s: float) -> None:
-        """Fails the requests of lanes that the pool has shown it cannot serve."""
-        start_error = self.ledger.view.start_error
         for lane in list(self.ledger.queue.lanes()):
-            revision, error = lane.revision, None
-            if start_error and not any(replica.serving for replica in self.fleet.replicas):
-                error = _cannot(
-                    "POOL_CANNOT_START", f"the pool's engines do not start: {start_error}"
-                )
-            elif revision and lane.wait_reason == "weights":
-                for stage in self.fleet.stages(lane):
-                    causes = [r.load_errors.get(revision.digest) for r in stage if r.serving]
-                    if causes and all(causes) and causes[0]:
-                        message = (
-                            f"no replica could load revision {revision.name!r}: {causes[0][0]}"
-                        )
-                        error = _cannot("WEIGHTS_NOT_LOADED", message)
-            for request in list(lane.requests) if error else ():
-                self.answers.fail(now_s, request, error)
+            if error := why_hopeless(lane, self.fleet, self.ledger.view.start_error):
+                for request in list(lane.requests):
+                    self.answers.fail(now_s, request, error)
 
     def _late(self, request: Request) -> RollpoolError:
         status = waits.describe(request, self.fleet, self.ledger.view)
@@ -306,12 +304,10 @@ class PoolCore:
         rate = (tokens - self._observed_tokens) / (now_s - self._observed_s)
         self._tokens_per_s += (rate - self._tokens_per_s) / 4
         self._observed_s, self._observed_tokens = now_s, tokens
-        full = ("capacity", "in_flight_limit", "pending_prefill")
-        crowded = {
-            lane.key.partition for lane in self.ledger.queue.lanes() if lane.wait_reason in full
-        }
+        crowded = {lane.key.partition for lane in self.ledger.queue.lanes() if lane.wants_room}
         for replica in self.fleet.replicas:
             replica.refresh(now_s)
+        self.pace.fit(now_s, self.fleet.replicas)
         self.admission.observe(
             now_s,
             [
@@ -320,7 +316,3 @@ class PoolCore:
                 if replica.mode != "prefill"
             ],
         )
-
-
-def _cannot(reason: str, message: str) -> RollpoolError:
-    return RollpoolError(grpc.StatusCode.FAILED_PRECONDITION, reason, message)

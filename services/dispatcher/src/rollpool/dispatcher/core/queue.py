@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from rollpool.dispatcher.core.jobs import Job, Revision
 from rollpool.dispatcher.core.request import Request, Sequence
+from rollpool.dispatcher.core.window import Window
 from rollpool.dispatcher.routing import Bucket
 
 # A running sequence counts as this many tokens that its job is about to be charged. Without it a
@@ -42,6 +43,11 @@ class Lane:
     unsent: int = 0
     wait_reason: str = "turn"
     passed_over_s: float | None = None  # since when others have gone ahead out of turn
+    window: Window | None = None  # while its oldest requests go in an order of their own
+
+    @property
+    def wants_room(self) -> bool:
+        return self.wait_reason in ("capacity", "in_flight_limit", "pending_prefill")
 
     @property
     def revision(self) -> Revision | None:
@@ -79,6 +85,8 @@ class Queue:
         request.lane = lane
         lane.requests[request] = None
         lane.unsent += request.unsent_count
+        if lane.window:
+            lane.window.offer(request)
 
     def put_back(self, now_s: float, sequence: Sequence) -> None:
         """Queues a sequence again, ahead of those that have never been sent."""
@@ -90,6 +98,8 @@ class Queue:
             self.add(now_s, request, self._key_of(request))
         assert request.lane
         request.lane.requests.move_to_end(request, last=False)
+        if request.lane.window:
+            request.lane.window.add(request)
 
     def take(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -99,6 +109,8 @@ class Queue:
         request.lane.unsent -= 1
         if not unsent:
             self.remove(request)
+        elif request.lane.window:
+            request.lane.window.touch(request)
 
     def remove(self, request: Request) -> None:
         lane, job = request.lane, request.job
@@ -107,6 +119,8 @@ class Queue:
         request.lane = None
         del lane.requests[request]
         lane.unsent -= request.unsent_count
+        if lane.window:
+            lane.window.discard(request)
         if not lane.requests:
             del job.lanes[lane.key]
             if not job.lanes:

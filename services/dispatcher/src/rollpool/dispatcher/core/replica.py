@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from rollpool.dispatcher.admission import Telemetry
+from rollpool.dispatcher.core.pace import Gauge
 from rollpool.dispatcher.routing import Target
 from rollpool.internal.v1.work_pb2 import ReplicaReport
 from rollpool.v1 import resources_pb2 as resources
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from rollpool.dispatcher.core.attempt import Attempt
     from rollpool.dispatcher.core.queue import Lane
 
+# Room is reserved for this many tokens beyond those reported: two reports' worth.
+KV_HEADROOM_TOKENS = 64
 # A reading of the engine's load that is older says nothing about now.
 FRESH_LOAD_S = 1.5
 # Weights that would not load are tried again on the replica after this.
@@ -43,6 +46,9 @@ class Replica(Target):
 
     attempts: dict[int, Attempt] = field(default_factory=dict)
     running_digests: Counter[str] = field(default_factory=Counter)
+    kv_growth: int = 0  # set aside, beyond `kv_reserved`, for what its attempts will make
+    preempted: int = 0  # sequences that its engine has just reported as pushed out
+    gauge: Gauge = field(default_factory=Gauge)
     handovers: int = 0  # KV that it made and a decode replica has yet to fetch
     # The most of ours that it had in this period and the last: its engine's counts may be that old.
     peak_in_flight: int = 0
@@ -76,6 +82,16 @@ class Replica(Target):
         return self.labels.get("partition", "")
 
     @property
+    def sequences(self) -> int:
+        return self.in_flight + self.foreign_sequences
+
+    @property
+    def kv_held(self) -> int:
+        """About what its engine holds now: a quarter of the headroom is made and not reported."""
+        unmade = self.in_flight * KV_HEADROOM_TOKENS * 3 // 4
+        return max(self.kv_reserved - unmade, self.in_flight) + self.foreign_kv
+
+    @property
     def idle(self) -> bool:
         return not self.in_flight and not self.handovers
 
@@ -94,6 +110,8 @@ class Replica(Target):
         for digest, error in report.load_errors.items():
             if digest in self.wanted:
                 self.load_errors[digest] = error, now_s + LOAD_ERROR_MEMORY_S
+        if replica.load.preemptions > self.load.preemptions:
+            self.preempted = replica.load.waiting_sequences
         self.load.CopyFrom(replica.load)
         self.load_read_s = now_s - report.load_age_s if report.HasField("load_age_s") else None
         self.refresh(now_s)

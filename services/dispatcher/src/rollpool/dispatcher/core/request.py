@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rollpool.dispatcher.core.attempt import Attempt
     from rollpool.dispatcher.core.jobs import Job
     from rollpool.dispatcher.core.queue import Lane
+    from rollpool.dispatcher.core.replica import Replica
 
 
 class Piece(NamedTuple):
@@ -39,6 +40,7 @@ class Sequence:
     finished: bool = False
     failures: int = 0
     failed_on: str = ""  # the replica of the last failure, which the next attempt avoids
+    bound_for: Replica | None = None  # where it is being moved to
 
     def extend(self, data: bytes, count: int, revision: str) -> None:
         self.made += count
@@ -110,6 +112,7 @@ class Request:
     sequences: list[Sequence] | None = None
     unsent: deque[Sequence] | None = None
     lane: Lane | None = None  # set exactly while it has unsent sequences
+    warm_on: tuple[Replica, ...] = ()  # where its last few sequences went, newest first
     finished: int = 0
     running: int = 0
     strikes: int = 0  # engines that died under it since it last made headway

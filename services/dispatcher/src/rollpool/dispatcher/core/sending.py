@@ -10,25 +10,30 @@ from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.fleet import Fleet
 from rollpool.dispatcher.core.jobs import Revision
 from rollpool.dispatcher.core.outbox import Outbox
+from rollpool.dispatcher.core.placement import Placement
 from rollpool.dispatcher.core.queue import Lane, Queue, next_lane
-from rollpool.dispatcher.core.replica import Replica
+from rollpool.dispatcher.core.replica import KV_HEADROOM_TOKENS, Replica
 from rollpool.dispatcher.core.request import Sequence
 from rollpool.dispatcher.routing import Choice, Demand, Target
 
-# Room is reserved for this many tokens beyond those reported: two reports' worth.
-KV_HEADROOM_TOKENS = 64
 # Once others have gone ahead of a lane for this long, a replica is left to empty for it.
 PASSED_OVER_LIMIT_S = 1.0
 # A prompt token costs an engine about this share of an output token.
 PROMPT_TOKEN_CHARGE = 1 / 64
+# A request remembers where this many of its sequences went.
+MAX_WARM_REPLICAS = 8
 
 
 class Sender:
-    def __init__(self, fleet: Fleet, queue: Queue, outbox: Outbox, rng: random.Random) -> None:
+    def __init__(
+        self, fleet: Fleet, queue: Queue, placement: Placement, outbox: Outbox, rng: random.Random
+    ) -> None:
         self._fleet, self._queue, self._outbox = fleet, queue, outbox
+        self._placement = placement
         self._next_id = rng.getrandbits(62)
         self._holds: dict[Lane, list[Replica]] = {}
         self.lora = False
+        self.first_sends = 0  # of sequences with no token yet, as placed by default
 
     def fill(self, now_s: float) -> None:
         """Sends until every lane is empty or held back. Costs the lanes, not what is in them."""
@@ -58,18 +63,31 @@ class Sender:
         revision = lane.revision
         if revision is None:
             return "pool_manager"
-        sequence = lane.first.unfold()[1][0]
+        placement = self._placement if self._placement.applies else None
+        request = placement.next_request(lane) if placement else lane.first
+        sequence = request.unfold()[1][0]
         demand = _demand(sequence, revision)
-        usable = self._usable(now_s, lane, revision.digest)
-        legs = self._choose(lane, sequence, demand, usable)
-        if isinstance(legs, str):
-            return self._why_unusable(now_s, lane, revision) if legs == "no_replica" else legs
-        self._queue.take(sequence)
-        self._send(lane, sequence, revision, demand, legs)
+        usable = self.usable(now_s, revision.digest, lane.key.partition, lane)
+        if sequence.failed_on:
+            usable = self._avoiding(sequence.failed_on, lane, usable)
+        choose = placement.choose if placement else self._choose
+        chosen = choose(lane, sequence, demand, usable)
+        if isinstance(chosen, str):
+            return self._why_unusable(now_s, lane, revision) if chosen == "no_replica" else chosen
+        if isinstance(chosen, list):
+            self._send(lane, sequence, revision, demand, chosen)
+        else:
+            choice, kv_growth = chosen
+            self._note_placed(
+                now_s, self._send(lane, sequence, revision, demand, [choice]), kv_growth
+            )
         return ""
 
-    def _usable(self, now_s: float, lane: Lane, digest: str) -> Callable[[Replica], bool]:
-        partition, isolated, lora = lane.key.partition, lane.key.isolated, self.lora
+    def usable(
+        self, now_s: float, digest: str, partition: str, lane: Lane | None = None
+    ) -> Callable[[Replica], bool]:
+        """Whether a replica may be given work on these weights, room aside."""
+        isolated, lora = lane and lane.key.isolated, self.lora
         always_wanted = lora and not digest
 
         def usable(replica: Replica) -> bool:
@@ -87,17 +105,20 @@ class Sender:
 
         return usable
 
+    def _avoiding(
+        self, avoided: str, lane: Lane, usable: Callable[[Replica], bool]
+    ) -> Callable[[Replica], bool]:
+        """Rules the replica out if its stage has another."""
+        for stage in self._fleet.stages(lane):
+            others = [replica for replica in stage if replica.id != avoided]
+            if len(others) < len(stage) and any(map(usable, others)):
+                return lambda replica: replica.id != avoided and usable(replica)
+        return usable
+
     def _choose(
         self, lane: Lane, sequence: Sequence, demand: Demand, usable: Callable[[Replica], bool]
     ) -> list[Choice] | str:
         """A replica, or a prefill and a decode replica; or the check that holds the sequence."""
-        if (avoided := sequence.failed_on) and any(
-            any(r.id == avoided for r in stage)
-            and any(r.id != avoided and usable(r) for r in stage)
-            for stage in self._fleet.stages(lane)
-        ):
-            allowed = usable
-            usable = lambda replica: replica.id != avoided and allowed(replica)  # noqa: E731
         choose, key = self._fleet.router.choose, lane.key
         check = cast("Callable[[Target], bool]", usable)
         first = choose(key.prefill, demand, check)
@@ -114,7 +135,8 @@ class Sender:
 
     def _send(
         self, lane: Lane, sequence: Sequence, revision: Revision, demand: Demand, legs: list[Choice]
-    ) -> None:
+    ) -> Attempt:
+        self._queue.take(sequence)
         request, job = sequence.request, lane.job
         attempt = None
         for choice in reversed(legs):
@@ -135,17 +157,26 @@ class Sender:
             )
             attempt.reserve()
         assert attempt
-        sequence.attempt = attempt
+        sequence.attempt, sequence.bound_for = attempt, None
         request.running += 1
         request.last_number = revision.number
         job.running += 1
         job.charged_tokens += legs[0].uncached_tokens * PROMPT_TOKEN_CHARGE
         job.normal_streak = 0 if request.background else job.normal_streak + 1
         self._outbox.start(attempt)
+        return attempt
+
+    def _note_placed(self, now_s: float, attempt: Attempt, kv_growth: int) -> None:
+        replica, request = attempt.replica, attempt.sequence.request
+        attempt.set_aside(kv_growth)
+        if not request.scores_prompt:  # whose first token comes only with its last
+            attempt.sent_s, attempt.prefill_ahead = now_s, replica.pending_prefill
+        self.first_sends += not attempt.start
+        request.warm_on = (replica, *request.warm_on[: MAX_WARM_REPLICAS - 1])
 
     def _why_unusable(self, now_s: float, lane: Lane, revision: Revision) -> str:
         """The wait reason of the first stage in which no replica may be given the lane's work."""
-        usable = self._usable(now_s, lane, revision.digest)
+        usable = self.usable(now_s, revision.digest, lane.key.partition, lane)
         for stage in self._fleet.stages(lane):
             if any(usable(replica) for replica in stage):
                 continue

@@ -103,6 +103,12 @@ class Router:
                     return self._checks[bucket].refusal(target, demand) or NO_REPLICA
         return NO_REPLICA
 
+    def refusal(self, bucket: Bucket, target: Target, demand: Demand) -> str | None:
+        """Why the sequence may not go to a member that the caller has picked, if it may not."""
+        if 0 < target.max_context < demand.input_tokens + (demand.max_new_tokens or 1):
+            return NO_REPLICA
+        return self._checks[bucket].refusal(target, demand)
+
     def commit(self, choice: Choice, demand: Demand) -> None:
         """The sequence was sent."""
         self._policies[choice.bucket].commit(choice.target, demand)

@@ -1,0 +1,217 @@
+"""The real PoolCore, with stand-ins for Redis and agents that keep their delays and batching."""
+
+import random
+import time
+from array import array
+from dataclasses import dataclass
+
+from benchmarks.step_workloads import GROUP_SAMPLES, MAX_TOKENS
+from benchmarks.virtual.engines import HOP_S, MODEL, Clock, Engine
+from rollpool.agent.calls import REPORT_INTERVAL_TOKENS, Prompt
+from rollpool.agent.supervisor import POLL_INTERVAL_S
+from rollpool.common.config import Config
+from rollpool.dispatcher.core.ledger import StreamEntry
+from rollpool.dispatcher.core.pool import TICK_S, PoolCore
+from rollpool.internal.v1 import control_pb2 as control
+from rollpool.internal.v1 import work_pb2 as work
+from rollpool.internal.v1.stream_pb2 import Entry
+from rollpool.v1 import resources_pb2 as resources
+from rollpool.v1 import sampling_pb2 as sampling
+
+REPLICAS_PER_AGENT = 8
+# A burst reaches the reader in batches of this many requests, one every hop.
+BATCH_REQUESTS = 16
+# The reader decides once for all that arrives within this time.
+TURN_S = 0.001
+
+
+@dataclass(eq=False)
+class Run:
+    attempt: work.Attempt
+    sequence: object = None
+    reported: int = 0
+
+
+class Agent:
+    def __init__(self, pool, address, engines, rng):
+        self._pool, self._clock, self.address, self._engines = pool, pool.clock, address, engines
+        self._runs, self._news = {}, None
+        self._loads = {replica_id: (resources.ReplicaLoad(), 0.0) for replica_id in engines}
+        self._report()
+        for replica_id in engines:
+            first_s = rng.random() * POLL_INTERVAL_S
+            self._clock.every(POLL_INTERVAL_S, lambda r=replica_id: self._poll(r), first_s)
+
+    def apply(self, request):
+        for attempt_id in request.stop_ids:
+            self._end(attempt_id, work.ATTEMPT_END_STOPPED)
+        for attempt_id in request.forget_ids:
+            if run := self._runs.pop(attempt_id, None):
+                self._engines[run.attempt.replica_id].abort(run.sequence)
+        for start in request.starts:
+            for attempt in start.attempts:
+                self._start(start, attempt)
+
+    def kill(self, replica_id):
+        self._engines[replica_id].kill()
+        for attempt_id, run in list(self._runs.items()):
+            if run.attempt.replica_id == replica_id:
+                del run.sequence.tokens[run.reported :]
+                self._end(attempt_id, work.ATTEMPT_END_LOST)
+        self._report()
+
+    def _start(self, start, attempt):
+        engine, run = self._engines[attempt.replica_id], Run(attempt)
+        if not engine.alive:
+            self._outgoing().progress.add(attempt_id=attempt.id, end=work.ATTEMPT_END_REFUSED)
+            return
+        request = sampling.SampleRequest.FromString(start.request)
+        prior = list(sampling.Sequence.FromString(attempt.prior).token_ids)
+        self._pool.continued += bool(prior)
+        self._runs[attempt.id] = run
+        run.sequence = engine.start(
+            [*request.prompt_token_ids, *prior],
+            request.params.max_tokens - len(prior),
+            Prompt(start).seed(attempt.index, array("I", prior).tobytes()),
+            lambda sequence: self._tell(run, work.ATTEMPT_END_FINISHED if sequence.done else 0),
+            REPORT_INTERVAL_TOKENS,
+        )
+
+    def _end(self, attempt_id, end):
+        if run := self._runs.get(attempt_id):
+            self._engines[run.attempt.replica_id].abort(run.sequence)
+            self._tell(run, end)
+
+    def _tell(self, run, end):
+        new = run.sequence.tokens[run.reported :]
+        run.reported += len(new)
+        tokens = sampling.Sequence(token_ids=new, logprobs=[-1.0] * len(new))
+        if end:
+            del self._runs[run.attempt.id]
+        if end == work.ATTEMPT_END_FINISHED:
+            tokens.finish_reason = sampling.FINISH_REASON_STOP
+        self._outgoing().progress.add(
+            attempt_id=run.attempt.id,
+            load_id=1,
+            tokens=tokens.SerializeToString(),
+            token_count=len(new),
+            end=end,
+        )
+
+    def _poll(self, replica_id):
+        batch = self._engines[replica_id].batch
+        load = resources.ReplicaLoad(
+            running_sequences=len(batch.running),
+            waiting_sequences=len(batch.waiting),
+            kv_usage=batch.held_tokens / batch.kv_tokens,
+            generated_tokens=batch.counters.generated_tokens,
+            preemptions=batch.counters.preemptions,
+        )
+        self._loads[replica_id] = load, self._clock.now_s
+        self._report()
+
+    def _report(self):
+        reports = self._outgoing().replicas.reports
+        del reports[:]
+        for replica_id, engine in self._engines.items():
+            load, read_s = self._loads[replica_id]
+            state = (
+                resources.REPLICA_STATE_READY if engine.alive else resources.REPLICA_STATE_FAILED
+            )
+            reports.add(
+                replica=resources.Replica(replica_id=replica_id, state=state, load=load),
+                load_id=1,
+                digests=[""],
+                load_age_s=self._clock.now_s - read_s,
+                facts=work.EngineFacts(
+                    max_context=MODEL.context_tokens,
+                    max_sequences=engine.batch.max_sequences,
+                    kv_tokens=engine.batch.kv_tokens,
+                ),
+            )
+
+    def _outgoing(self):
+        if self._news is None:
+            self._news = work.WorkResponse()
+            self._clock.after(0, self._send)
+        return self._news
+
+    def _send(self):
+        news, self._news = self._news, None
+        self._clock.after(2 * HOP_S, self._pool.call, "on_work", self.address, news)
+
+
+class Pool:
+    def __init__(self, workload, seed):
+        self._workload, self.clock, rng = workload, Clock(), random.Random(seed)
+        self.cpu_s = 0.0  # spent inside the core
+        self.continued = 0  # attempts that started from earlier tokens
+        self._results, self._steps, self._deciding = {}, 0, False
+        self.engines = [
+            Engine(self.clock, workload.costs_of(replica), workload.lengths)
+            for replica in range(workload.replicas)
+        ]
+        self._agents = {}
+        for first in range(0, workload.replicas, REPLICAS_PER_AGENT):
+            engines = enumerate(self.engines[first : first + REPLICAS_PER_AGENT], first)
+            address = f"agent-{first // REPLICAS_PER_AGENT}"
+            self._agents[address] = Agent(self, address, {f"r{i}": e for i, e in engines}, rng)
+        view = control.PoolView(
+            tuning=resources.TUNING_LORA,
+            max_context=MODEL.context_tokens,
+            agents=list(self._agents),
+            jobs=[control.JobView(uid="job", revisions=[control.RevisionView(name="base")])],
+        )
+        self.core = PoolCore(view, Config.from_json("").for_model("model"), rng)
+        self.core.on_caught_up(0.0)
+        self.clock.every(TICK_S, lambda: self.call("tick"), rng.random() * TICK_S)
+
+    def step(self, groups):
+        """The seconds until every group is back, and each group's lengths."""
+        idle_until_s = self.clock.now_s + 1
+        self.clock.run(lambda: self.clock.now_s >= idle_until_s)
+        self._steps += 1
+        self._results, self.cpu_s, self.continued = {}, 0.0, 0
+        ids = [f"{self._steps}-{position}" for position in range(len(groups))]
+        for position, (request_id, group) in enumerate(zip(ids, groups, strict=True)):
+            delay_s = (3 + position // BATCH_REQUESTS) * HOP_S
+            self.clock.after(delay_s, self.call, "on_entry", self._entry(request_id, group))
+        for replica in self._workload.dying():
+            agent = self._agents[f"agent-{replica // REPLICAS_PER_AGENT}"]
+            self.clock.after(self._workload.loss_s, agent.kill, f"r{replica}")
+        seconds = self.clock.run(lambda: len(self._results) == len(groups)) + 2 * HOP_S
+        return seconds, [self._results[request_id] for request_id in ids]
+
+    def call(self, method, *arguments):
+        began_s = time.thread_time()
+        getattr(self.core, method)(self.clock.now_s, *arguments)
+        self.cpu_s += time.thread_time() - began_s
+        if not self._deciding:
+            self._deciding = True
+            self.clock.after(TURN_S, self._decide)
+
+    def _entry(self, request_id, group):
+        params = sampling.SamplingParams(max_tokens=MAX_TOKENS, seed=group.seed)
+        request = sampling.SampleRequest(request_id=request_id, n=GROUP_SAMPLES, params=params)
+        now_ms = int(self.clock.now_s * 1000)
+        entry = Entry(
+            job_uid="job",
+            prompt=array("I", group.prompt).tobytes(),
+            request=request.SerializeToString(),
+            accept_unix_ms=now_ms,
+            deadline_unix_ms=now_ms + 3_600_000,
+        )
+        return StreamEntry(request_id, entry, "base", 0, False)
+
+    def _decide(self):
+        self.call("decide")
+        self._deciding, outbox = False, self.core.outbox
+        outcomes, outbox.outcomes = outbox.outcomes, []
+        self.core.on_saved(outcomes)
+        for request, data in outcomes:
+            result = sampling.Result.FromString(data)
+            if result.HasField("error"):
+                raise RuntimeError(result.error.message)
+            self._results[request.request_id] = [len(s.token_ids) for s in result.sequences]
+        for address in sorted(outbox.urgent):
+            self.clock.after(2 * HOP_S, self._agents[address].apply, outbox.take_work(address))
