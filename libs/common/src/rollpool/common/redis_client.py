@@ -27,10 +27,31 @@ FORMAT_VERSION = 1
 REDIS_DOWN = (exceptions.RedisError, OSError)
 
 # Longer than any blocking read that the services make, and than writing the largest result.
-_SOCKET_TIMEOUT_S = 30.0
+_COMMAND_TIMEOUT_S = 30.0
 _CONNECT_TIMEOUT_S = 2.0
 # Each pool's reader holds two connections. Callers beyond this wait; the stock pool would raise.
 _MAX_CONNECTIONS = 1024
+
+
+class _Redis(Redis):
+    """Bounds each command, and never loses a cancel.
+
+    With a socket_timeout redis-py writes through `asyncio.wait_for`, which on Python 3.11 swallows
+    a cancel that lands as the write ends. Only the connections to sentinels still have one.
+    """
+
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        task, execute = asyncio.current_task(), super().execute_command
+        assert task is not None
+        cancels = task.cancelling()
+        try:
+            async with asyncio.timeout(_COMMAND_TIMEOUT_S):
+                return await execute(*args, **options)  # type: ignore[no-untyped-call]
+        except TimeoutError:
+            raise exceptions.TimeoutError(f"no answer in {_COMMAND_TIMEOUT_S:g} s") from None
+        finally:
+            if task.cancelling() > cancels:
+                raise asyncio.CancelledError
 
 
 def open_redis(url: str, credentials: Credentials = NO_CREDENTIALS) -> Redis:
@@ -39,7 +60,7 @@ def open_redis(url: str, credentials: Credentials = NO_CREDENTIALS) -> Redis:
     With rediss:// the service's own TLS files are used, unless the URL's query names others.
     """
     options: dict[str, Any] = {
-        "socket_timeout": _SOCKET_TIMEOUT_S,
+        "socket_timeout": None,
         "socket_connect_timeout": _CONNECT_TIMEOUT_S,
         "protocol": 2,
         "retry": Retry(NoBackoff(), 0),
@@ -53,14 +74,14 @@ def open_redis(url: str, credentials: Credentials = NO_CREDENTIALS) -> Redis:
         if url.startswith(("redis+sentinel://", "rediss+sentinel://")):
             return _through_sentinels(url, options)
         pool = BlockingConnectionPool.from_url(
-            url, max_connections=_MAX_CONNECTIONS, timeout=_SOCKET_TIMEOUT_S, **options
+            url, max_connections=_MAX_CONNECTIONS, timeout=_COMMAND_TIMEOUT_S, **options
         )
     except ValueError:  # its text may quote the password
         raise invalid(
             "--redis-url must be redis[s]://[USER:PASSWORD@]HOST:PORT[/DB], unix://PATH or "
             "redis[s]+sentinel://[USER:PASSWORD@]HOST:PORT,HOST:PORT/PRIMARY_NAME"
         ) from None
-    return Redis.from_pool(pool)
+    return _Redis.from_pool(pool)
 
 
 def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
@@ -83,7 +104,12 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
         sentinel_kwargs=options | asking,
     )
     primary: Redis = sentinels.master_for(
-        name, username=username, password=password, max_connections=_MAX_CONNECTIONS, **options
+        name,
+        _Redis,
+        username=username,
+        password=password,
+        max_connections=_MAX_CONNECTIONS,
+        **options,
     )
     return primary
 
