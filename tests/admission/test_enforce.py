@@ -167,3 +167,17 @@ def test_a_failed_request_releases_its_work(stack, stub, job):
     with pytest.raises(RollpoolError, match="deleted"):
         future.result(timeout=60)
     wait_for_rest(job)
+
+
+@pytest.mark.slow
+def test_a_pool_of_prefill_and_decode_replicas_refuses_and_releases_too(tmp_path):
+    model, admission = str(micro_model()), {"mode": "enforce", "horizon_s": 0.5}
+    config = {"models": [{"name": model, "admission": admission}]}
+    with start_stack(tmp_path, config=config, engine_args=ENGINE) as stack:
+        job = stack.client().create_job("job", model, "full", prefill_replicas=1, decode_replicas=1)
+        job.wait_ready(timeout=120)
+        stub = sampling_stub(stack.dispatcher)
+        with filled(stub, job):
+            assert status(job).capacity_tokens_per_s > 0
+        wait_for_rest(job)
+        assert job.sample([20, 21], max_tokens=4).result(timeout=60).sequences
