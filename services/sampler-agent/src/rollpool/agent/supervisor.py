@@ -46,6 +46,13 @@ RESTORE_TIMEOUT_S = 120.0
 WAKE_MEMORY_SHARE = 0.99
 
 
+async def end_tasks(tasks: list[asyncio.Task[None]]) -> None:
+    """Cancels until they have ended: a cancel that meets a library's own timeout can be lost."""
+    while pending := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(pending, timeout=POLL_INTERVAL_S)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 @dataclass(frozen=True)
 class Equipment:
     """What all supervisors of a node share."""
@@ -115,9 +122,7 @@ class Supervisor:
             log.exception("replica %r", replica.assignment.replica_id)
             replica.distrust(ATTEMPT_END_LOST, f"the agent failed: {error!r}")
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await end_tasks(tasks)
             replica.holdings.reset(on_base=False)
             await self._stop()
 
@@ -144,7 +149,8 @@ class Supervisor:
             return
         if self._replica.fault and not self._replica.removed:
             with suppress(TimeoutError):
-                self._replica.fault = await asyncio.wait_for(process.death(), OWN_ERROR_WAIT_S)
+                async with asyncio.timeout(OWN_ERROR_WAIT_S):
+                    self._replica.fault = await process.death()
                 self._replica.set_state(resources.REPLICA_STATE_FAILED, self._replica.fault)
         await process.stop()
 

@@ -9,13 +9,12 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from rollpool.agent.node import Node
 from rollpool.common.channels import open_channel
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import from_rpc
+from rollpool.common.standby import until_replaced
 from rollpool.internal.v1.control_pb2_grpc import ControlServiceStub
 
 log = logging.getLogger(__name__)
@@ -25,9 +24,6 @@ RECONNECT_DELAY_S = 0.2
 FIRST_ANSWER_TIMEOUT_S = 5.0
 # Changes that come closer together than this share a report.
 MIN_REPORT_INTERVAL_S = 0.01
-# A frozen pool-manager keeps its stream open until keepalive ends it, half a minute later.
-HEALTH_INTERVAL_S = 0.5
-HEALTH_TIMEOUT_S = 1.0
 
 
 async def sync_forever(node: Node, addresses: list[str], credentials: Credentials) -> None:
@@ -40,17 +36,17 @@ async def sync_forever(node: Node, addresses: list[str], credentials: Credential
         for address, channel in itertools.cycle(channels.items()):
             stub: Any = ControlServiceStub(channel)  # its types know no `read` and `write`
             call = stub.SyncNode()
-            others = [each for each in channels.values() if each is not channel]
             reporting = asyncio.create_task(_report(node, call))
-            endings = [asyncio.create_task(_obey(node, call, complaints))]
-            if others:
-                endings.append(asyncio.create_task(_replaced(channel, others)))
+            endings: list[asyncio.Task[Any]] = [
+                asyncio.create_task(_obey(node, call, complaints)),
+                asyncio.create_task(until_replaced(channel, list(channels.values()))),
+            ]
             try:
                 done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 for each in (reporting, *endings, call):
                     each.cancel()
-            complaint = done.pop().result()
+            complaint = done.pop().result() or "another has taken over"
             if complaints.get(address) != complaint:
                 log.warning("the pool-manager at %s: %s", address, complaint)
                 complaints[address] = complaint
@@ -60,7 +56,8 @@ async def sync_forever(node: Node, addresses: list[str], credentials: Credential
 async def _obey(node: Node, call: Any, complaints: dict[str, str]) -> str:
     """Says why the stream ended."""
     try:
-        response = await asyncio.wait_for(call.read(), FIRST_ANSWER_TIMEOUT_S)
+        async with asyncio.timeout(FIRST_ANSWER_TIMEOUT_S):
+            response = await call.read()
         while response is not grpc.aio.EOF:
             complaints.clear()
             node.assign(response.assignments)
@@ -80,18 +77,3 @@ async def _report(node: Node, call: Any) -> None:
             await call.write(node.report())
             await asyncio.sleep(MIN_REPORT_INTERVAL_S)
             await node.changed.wait()
-
-
-async def _replaced(channel: grpc.aio.Channel, others: list[grpc.aio.Channel]) -> str:
-    while True:
-        await asyncio.sleep(HEALTH_INTERVAL_S)
-        if not await _serves(channel) and any(await asyncio.gather(*map(_serves, others))):
-            return "another has taken over"
-
-
-async def _serves(channel: grpc.aio.Channel) -> bool:
-    with suppress(grpc.aio.AioRpcError):
-        stub: Any = HealthStub(channel)
-        health = await stub.Check(HealthCheckRequest(), timeout=HEALTH_TIMEOUT_S)
-        return bool(health.status == HealthCheckResponse.SERVING)
-    return False
