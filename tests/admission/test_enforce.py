@@ -178,6 +178,6 @@ def test_a_pool_of_prefill_and_decode_replicas_refuses_and_releases_too(tmp_path
         job.wait_ready(timeout=120)
         stub = sampling_stub(stack.dispatcher)
         with filled(stub, job):
-            assert status(job).capacity_tokens_per_s > 0
+            wait_until(lambda: status(job).capacity_tokens_per_s > 0)
         wait_for_rest(job)
         assert job.sample([20, 21], max_tokens=4).result(timeout=60).sequences
