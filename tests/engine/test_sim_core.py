@@ -13,7 +13,7 @@ from rollpool.engine.protocol import SamplingParams
 from rollpool.engine.sequence import Adapter, Sequence
 from rollpool.engine.sim.core import Core
 from rollpool.engine.sim.costs import Costs, Lengths
-from rollpool.engine.sim.tokens import FIRST_ID, made_by
+from rollpool.engine.sim.tokens import FIRST_ID, Writer, made_by
 from rollpool.engine.sim.weights import EMBEDDING, HEAD, fingerprint
 from tests.support import models
 
@@ -191,3 +191,9 @@ def test_a_fingerprint_follows_the_tensors_and_not_the_files(tmp_path):
     assert fingerprint(file.parent) == fingerprint(one)
     kinds = [(base,), (one,), (base, adapter), (one, adapter), ("a/name",), ("another/name",)]
     assert len({fingerprint(*kind) for kind in kinds}) == len(kinds)
+
+
+def test_different_seeds_give_different_samples_even_when_they_are_short():
+    writer = Writer(Model(vocab_size=512), Lengths())
+    samples = {tuple(writer.write(hash((1, 2, seed**5)), 3, 15, ())) for seed in range(1000)}
+    assert len(samples) == 1000

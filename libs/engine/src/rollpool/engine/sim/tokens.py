@@ -78,7 +78,9 @@ class Writer:
         choices, stride = self._choices, self._stride
         tokens = []
         for position in range(start, end):
-            choice = (hash((key, position, key)) >> 24) % choices
+            # A tuple's hash is close to linear, so unless it is squared, keys share whole samples.
+            mixed = hash((key, position))
+            choice = (mixed * mixed >> 56) % choices
             lowest = FIRST_ID + (position * _GOLDEN >> 7) % stride
             token = lowest + choice * stride
             if token in banned:
