@@ -76,9 +76,27 @@ def test_a_nearly_full_redis_refuses_new_work_and_finishes_what_it_accepted(tmp_
                 else:
                     accepted.append(status.acceptance.request_id)
         assert refusals[0].reason == "REDIS_FULL" and refusals[0].retry_delay_s > 0
+        other = stack.client().create_job("other", str(models.micro_model()), "lora")
+        [status] = stub.Submit(pb.SubmitRequest(requests=[request(other)])).statuses
+        assert status.HasField("acceptance"), "one job's backlog has shut another out"
         stack.add_agent()
         assert all(len(r.sequences[0].token_ids) == 500 for r in results(stub, job, accepted, 120))
         workload.finish(workload.start(job, 4, 8), 8)
+
+
+@pytest.mark.slow
+def test_clients_leave_a_dispatcher_that_is_cut_off_from_redis(tmp_path):
+    with (
+        start_stack(tmp_path, dispatchers=0, engine_args=()) as stack,
+        contextlib.closing(DroppingProxy(stack.redis.port)) as proxy,
+    ):
+        stack.add_dispatcher("--redis-url", f"redis://127.0.0.1:{proxy.port}")
+        job = workload.create_job(stack.client())
+        work = workload.start(job, 4, 500)
+        wait_until(lambda: workload.total(job, "running") == 4)
+        proxy.silent = True
+        stack.add_dispatcher()
+        workload.finish(work, 500, timeout=60)
 
 
 class Sentinel(Process):

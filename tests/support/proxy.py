@@ -13,6 +13,7 @@ class DroppingProxy:
         self._marker = None
         self.port = self._listener.getsockname()[1]
         self.drops = 0
+        self.silent = False  # connections stay open, and nothing gets through
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop_reply_to(self, marker):
@@ -40,11 +41,11 @@ class DroppingProxy:
                     if self._marker and self._marker in data:
                         self._marker = None
                         doomed.set()
-                server.sendall(data)
+                server.sendall(b"" if self.silent else data)
 
     def _replies(self, client, server, doomed):
         with contextlib.suppress(OSError), client:
             while (data := server.recv(65536)) and not doomed.is_set():
-                client.sendall(data)
+                client.sendall(b"" if self.silent else data)
             self.drops += doomed.is_set()
             client.shutdown(socket.SHUT_RDWR)

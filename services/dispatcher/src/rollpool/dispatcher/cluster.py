@@ -16,7 +16,7 @@ from rollpool.common.access import check_owner
 from rollpool.common.channels import open_channel
 from rollpool.common.config import Config
 from rollpool.common.credentials import Credentials
-from rollpool.common.errors import not_found, unavailable
+from rollpool.common.errors import RollpoolError, not_found, unavailable
 from rollpool.common.limits import check_id
 from rollpool.common.redis_client import REDIS_DOWN
 from rollpool.common.standby import until_replaced
@@ -141,7 +141,10 @@ class Cluster:
         if view.version <= self.view.version:
             return
         if view.config_json != self.view.config_json:
-            self.config = Config.from_json(view.config_json)
+            try:
+                self.config = Config.from_json(view.config_json)
+            except RollpoolError as error:  # from a pool-manager of a newer release
+                log.error("keeping the last config: %s", error.message)
         self.view = view
         self.pools = {pool.pool_id: pool for pool in view.pools}
         self._jobs = {

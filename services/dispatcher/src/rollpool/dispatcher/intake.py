@@ -8,13 +8,13 @@ import hashlib
 import math
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import grpc
 from redis.asyncio import Redis
 
-from rollpool.common import packed
+from rollpool.common import packed, tracing
 from rollpool.common.errors import RollpoolError, not_found, unavailable
 from rollpool.common.limits import DEFAULT_DEADLINE_S, Limits
 from rollpool.common.redis_client import REDIS_DOWN, redis_unavailable
@@ -29,6 +29,8 @@ from rollpool.v1.sampling_pb2 import Acceptance, SampleRequest
 
 # New work is refused from this share of Redis's maxmemory; the rest is for results to come.
 MEMORY_SHARE = 0.7
+# One job may hold this share of that, so that its backlog does not shut the others out.
+JOB_SHARE = 0.5
 _MEMORY_POLL_S = 0.25
 _BACKLOG_RETRY_S = 1.0
 
@@ -45,7 +47,10 @@ class Intake:
     def __init__(self, redis: Redis, store: RequestStore, cluster: Cluster) -> None:
         self._redis, self._store, self._cluster = redis, store, cluster
         self._accept = Batcher(self._run_script)
+        self._usable_bytes = math.inf
         self._room_bytes = math.inf  # what Redis may still take: the last reading, less our writes
+        self._tracer = tracing.tracer()
+        self.refusals: Counter[str] = Counter()  # by reason
 
     async def submit(
         self, requests: Sequence[SampleRequest], endpoint: str, partition: str
@@ -56,12 +61,15 @@ class Intake:
             positions[request.job_id, request.job_uid].append(position)
             if partition and not request.partition:
                 request.partition = partition
+        if self._tracer:
+            _join_traces(self._tracer, requests)
         answers: dict[int, Answer] = {}
         for (job_id, uid), members in positions.items():
             try:
                 batch = await self._submit(job_id, uid, [requests[p] for p in members], endpoint)
             except RollpoolError as error:
                 batch = [error] * len(members)
+            self.refusals.update(each.reason for each in batch if isinstance(each, RollpoolError))
             answers.update(zip(members, batch, strict=True))
         return [answers[position] for position in range(len(requests))]
 
@@ -69,8 +77,8 @@ class Intake:
         while True:
             with contextlib.suppress(*REDIS_DOWN):
                 memory = await self._redis.info("memory")
-                most_bytes = MEMORY_SHARE * memory["maxmemory"] or math.inf
-                self._room_bytes = most_bytes - memory["used_memory"]
+                self._usable_bytes = MEMORY_SHARE * memory["maxmemory"] or math.inf
+                self._room_bytes = self._usable_bytes - memory["used_memory"]
             await asyncio.sleep(_MEMORY_POLL_S)
 
     async def _submit(
@@ -111,13 +119,22 @@ class Intake:
 
     async def _run_script(self, job: JobRef, batch: list[Candidate]) -> list[Record | str | None]:
         limits, now_ms = self._cluster.config.limits, int(time.time() * 1000)
-        full = self._room_bytes <= 0
+        allowed = int(min(JOB_SHARE * self._usable_bytes, 2**53)) if self._room_bytes > 0 else 0
         self._room_bytes -= sum(len(candidate.entry) for candidate in batch)
         try:
-            verdicts = await self._store.accept(now_ms, job, batch, limits, full)
+            verdicts = await self._store.accept(now_ms, job, batch, limits, allowed)
         except REDIS_DOWN as error:
             raise redis_unavailable(error) from None
         return [None] * len(batch) if verdicts is None else list(verdicts)
+
+
+def _join_traces(tracer: tracing.Tracer, requests: Sequence[SampleRequest]) -> None:
+    """The call's span is linked to each request's trace, and is the parent of those with none."""
+    tracer.link_current(request.traceparent for request in requests)
+    own = tracer.traceparent()
+    for request in requests:
+        if not tracing.is_traceparent(request.traceparent):
+            request.traceparent = own
 
 
 def _candidate(
@@ -131,6 +148,8 @@ def _candidate(
     rest.ClearField("prompt_token_ids")
     rest.ClearField("job_uid")
     rest.ClearField("first_acceptance")
+    if traceparent := rest.traceparent:
+        rest.ClearField("traceparent")
     check_request(rest, prompt, pool.vocab_size, pool.max_context, limits)
     rest.ClearField("request_id")
     rest.params.SetInParent()
@@ -139,6 +158,8 @@ def _candidate(
     )
     fingerprint = digest.digest()[:FINGERPRINT_BYTES]
 
+    if traceparent and tracing.is_traceparent(traceparent):
+        rest.traceparent = traceparent
     params, revision, first_number = rest.params, rest.revision, -1
     rest.request_id = request.request_id or f"{random.getrandbits(128):032x}"
     deadline_ms = now_ms + int((rest.deadline_s or DEFAULT_DEADLINE_S) * 1000)
@@ -197,7 +218,7 @@ def _answer(
             codes.RESOURCE_EXHAUSTED, "ADMISSION_REFUSED", message, int(delay_ms) / 1000
         )
     if cause == "memory":
-        message = "Redis is near its maxmemory; try again when accepted work has finished"
+        message = f"Redis has no more room for job {job_id!r} under its maxmemory; try again later"
         return RollpoolError(codes.RESOURCE_EXHAUSTED, "REDIS_FULL", message, _BACKLOG_RETRY_S)
     limit, what = _BACKLOG_LIMITS[cause]
     message = f"job {job_id!r} is at its limit of {getattr(limits, limit)} {what} (limits.{limit})"

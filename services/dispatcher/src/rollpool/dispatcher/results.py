@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import msgspec
 from redis.asyncio import Redis
+from redis.asyncio.client import PubSub
 
 from rollpool.common import errors
 from rollpool.common.limits import MIB
-from rollpool.common.redis_client import REDIS_DOWN
+from rollpool.common.redis_client import REDIS_DOWN, redis_unavailable
 from rollpool.dispatcher.batching import Batcher
 from rollpool.dispatcher.store.keys import CHUNKS_CHANNEL, SAVED_CHANNEL, JobRef, Notice
 from rollpool.dispatcher.store.requests import EXPIRED, PENDING, RequestStore
@@ -24,7 +26,11 @@ from rollpool.dispatcher.streaming import Relay
 from rollpool.v1.sampling_pb2 import Result
 
 _RETRY_S = 0.1
-_PING_S = 5.0  # a subscriber only listens, so it would not notice a dead connection
+# A subscriber only listens, so it pings to learn of a dead connection.
+_PING_S = 1.0
+_UNANSWERED_PINGS = 3
+# After this long without Redis, watches fail, so that their callers can try another dispatcher.
+_DEAF_S = 5.0
 _MESSAGE_BYTES = 8 * MIB  # results are sent together up to this size
 
 _decode_notice = msgspec.msgpack.Decoder(Notice).decode
@@ -66,6 +72,8 @@ class Watch:
         """Waits until there is at least one."""
         while not self.ready:
             self.changed.clear()
+            if self._results.outage:
+                raise redis_unavailable(self._results.outage)
             if self.to_fetch:
                 await self._fetch()
             else:
@@ -101,6 +109,8 @@ class Results:
         self._redis, self._holder = redis, holder
         self._watches: set[Watch] = set()
         self._by_request: dict[tuple[str, str], list[Watch]] = defaultdict(list)
+        self._heard_s = time.monotonic()
+        self.outage: Exception | None = None
         self.relay = Relay()
         self.fetch = Batcher(store.fetch)
 
@@ -131,20 +141,34 @@ class Results:
 
     async def listen(self) -> None:
         while True:
-            with contextlib.suppress(*REDIS_DOWN):
+            try:
                 async with self._redis.pubsub() as subscriber:
-                    await subscriber.subscribe(CHUNKS_CHANNEL, SAVED_CHANNEL)
-                    while True:
-                        message = await subscriber.get_message(timeout=_PING_S)
-                        if message is None:
-                            await subscriber.ping()
-                        elif message["type"] == "subscribe":
-                            self._ask_all_again(None)
-                        elif message["channel"] == CHUNKS_CHANNEL.encode():
-                            self.relay.on_message(message["data"])
-                        elif message["type"] == "message":
-                            self._on_notice(_decode_notice(message["data"]))
+                    await self._hear(subscriber)
+            except REDIS_DOWN as error:
+                if time.monotonic() - self._heard_s > _DEAF_S:
+                    self.outage = error
+                    for watch in self._watches:
+                        watch.changed.set()
             await asyncio.sleep(_RETRY_S)
+
+    async def _hear(self, subscriber: PubSub) -> None:
+        async with asyncio.timeout(_PING_S * _UNANSWERED_PINGS):
+            await subscriber.subscribe(CHUNKS_CHANNEL, SAVED_CHANNEL)
+        pings = 0
+        while pings <= _UNANSWERED_PINGS:
+            message = await subscriber.get_message(timeout=_PING_S)
+            if message is None:
+                pings += 1
+                await subscriber.ping()
+                continue
+            pings, self._heard_s, self.outage = 0, time.monotonic(), None
+            if message["type"] == "subscribe":
+                self._ask_all_again(None)
+            elif message["channel"] == CHUNKS_CHANNEL.encode():
+                self.relay.on_message(message["data"])
+            elif message["type"] == "message":
+                self._on_notice(_decode_notice(message["data"]))
+        raise TimeoutError("it does not answer")
 
     def _on_notice(self, notice: Notice) -> None:
         if notice.requests is None:

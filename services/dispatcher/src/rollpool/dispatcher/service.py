@@ -108,7 +108,7 @@ class SamplingService:
         request_ids = list(request.request_ids)
         job = await self._job(request.job_id, request.job_uid, request_ids)
         with _needing_redis():
-            await self._store.cancel(job, request_ids)
+            await self._store.cancel(job, request_ids, self._cluster.config.limits)
         return pb.CancelResponse()
 
     async def CloseRollout(
@@ -122,7 +122,9 @@ class SamplingService:
             raise invalid(f"drain_timeout_s is {left_s}; it must be at least 0 and finite")
         job, pause_s = await self._job(request.job_id, request.job_uid, []), _FIRST_DRAIN_POLL_S
         with _needing_redis():
-            entry_id = await self._store.close_rollout(job, request.rollout_id)
+            entry_id = await self._store.close_rollout(
+                job, request.rollout_id, self._cluster.config.limits
+            )
             while left_s > 0:
                 await asyncio.sleep(min(pause_s, left_s))
                 if not await self._store.has_entry(job, entry_id):

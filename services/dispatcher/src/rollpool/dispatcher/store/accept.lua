@@ -3,9 +3,9 @@
 local catalog, stream = KEYS[1], KEYS[2]
 local prefix, job, now_ms = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local max_requests, max_prompt_bytes = tonumber(ARGV[4]), tonumber(ARGV[5])
-local max_stored_bytes, memory_full = tonumber(ARGV[6]), ARGV[7] == "1"
+local max_stored_bytes, memory_bytes = tonumber(ARGV[6]), tonumber(ARGV[7])
 
-local latest = redis.call("HGET", catalog, "latest")
+local latest, rewinds = unpack(redis.call("HMGET", catalog, "latest", "rewinds"))
 if not latest then return false end
 
 local usage_key = prefix .. "usage:" .. job
@@ -50,7 +50,7 @@ local function accept(header, entry)
   end
   if not known then
     if rollout ~= "" and is_closed(rollout) then return "-closed" end
-    if memory_full then return "-memory" end
+    if prompt_bytes + stored_bytes >= memory_bytes then return "-memory" end
     if requests >= max_requests then return "-requests" end
     if requests > 0 and prompt_bytes + size > max_prompt_bytes then return "-prompt_bytes" end
     if stored_bytes >= max_stored_bytes then return "-stored_bytes" end
@@ -59,7 +59,8 @@ local function accept(header, entry)
   end
 
   local record = head .. number .. ":" .. name
-  redis.call("XADD", stream, "*", "e", entry, "v", number, "r", name, "c", known and "1" or "0")
+  redis.call("XADD", stream, "*",
+    "e", entry, "v", number, "r", name, "c", known and "1" or "0", "w", rewinds or "0")
   redis.call("SET", key, record)
   pins[number] = (pins[number] or 0) + 1
   requests, prompt_bytes = requests + 1, prompt_bytes + size

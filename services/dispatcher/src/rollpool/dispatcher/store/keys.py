@@ -11,6 +11,7 @@ Under a pool's prefix:
                             while the request is pending, and then outlives the result.
     result:<job>:<id>       a serialized Result
     closed:<job>:<rollout>  marks a closed rollout
+    marks:<job>             counts this hour's closed rollouts and cancels of unknown ids
 """
 
 from __future__ import annotations

@@ -6,9 +6,11 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import grpc
 from redis.asyncio import Redis
 
 from rollpool.common.catalog import catalog_key, pool_prefix
+from rollpool.common.errors import RollpoolError
 from rollpool.common.limits import MIB, Limits
 from rollpool.dispatcher import admission
 from rollpool.dispatcher.store.keys import JobRef, Record, script
@@ -55,11 +57,16 @@ class RequestStore:
         self._cancel = redis.register_script(script("cancel"))
 
     async def accept(
-        self, now_ms: int, job: JobRef, batch: Sequence[Candidate], limits: Limits, full: bool
+        self,
+        now_ms: int,
+        job: JobRef,
+        batch: Sequence[Candidate],
+        limits: Limits,
+        memory_bytes: int,
     ) -> list[Record | str] | None:
         """Each one's record or the cause of its refusal; None if the job has no catalog.
 
-        With `full`, Redis is short of memory, and only requests that it knows are answered.
+        Once the job holds `memory_bytes` of Redis, only requests that it knows are answered.
         """
         prefix = pool_prefix(job.pool_id)
         args: list[str | bytes | int] = [
@@ -69,7 +76,7 @@ class RequestStore:
             limits.max_pending_requests,
             limits.max_pending_prompt_bytes,
             limits.max_stored_result_bytes,
-            int(full),
+            memory_bytes,
         ]
         for c in batch:
             numbers = struct.pack(
@@ -97,16 +104,16 @@ class RequestStore:
     async def release(self, job: JobRef, request_ids: Sequence[str]) -> None:
         await self._release([pool_prefix(job.pool_id)], [job.uid, *request_ids])
 
-    async def cancel(self, job: JobRef, request_ids: Sequence[str]) -> None:
+    async def cancel(self, job: JobRef, request_ids: Sequence[str], limits: Limits) -> None:
         marks = [_key("request", job, request_id) for request_id in request_ids]
         cancellation = Cancellation(job_uid=job.uid, request_ids=request_ids)
-        await self._store(job, cancellation, marks, _EARLY_CANCEL_MS)
+        await self._store(job, cancellation, marks, _EARLY_CANCEL_MS, limits)
 
-    async def close_rollout(self, job: JobRef, rollout_id: str) -> bytes:
+    async def close_rollout(self, job: JobRef, rollout_id: str, limits: Limits) -> bytes:
         """Returns the id of the entry that stays in the stream until the rollout has drained."""
         cancellation = Cancellation(job_uid=job.uid, rollout_id=rollout_id)
         marks = [_key("closed", job, rollout_id)]
-        return await self._store(job, cancellation, marks, _CLOSED_ROLLOUT_MS)
+        return await self._store(job, cancellation, marks, _CLOSED_ROLLOUT_MS, limits)
 
     async def has_entry(self, job: JobRef, entry_id: bytes) -> bool:
         stream = pool_prefix(job.pool_id) + "stream"
@@ -117,10 +124,20 @@ class RequestStore:
         return address.decode() if isinstance(address, bytes) else ""
 
     async def _store(
-        self, job: JobRef, cancellation: Cancellation, marks: list[str], ttl_ms: int
+        self, job: JobRef, cancellation: Cancellation, marks: list[str], ttl_ms: int, limits: Limits
     ) -> bytes:
-        keys = [pool_prefix(job.pool_id) + "stream", *marks]
-        entry_id: bytes = await self._cancel(keys, [cancellation.SerializeToString(), ttl_ms])
+        prefix, most = pool_prefix(job.pool_id), limits.max_pending_requests
+        keys = [prefix + "stream", f"{prefix}marks:{job.uid}", *marks]
+        entry_id: bytes | None = await self._cancel(
+            keys, [cancellation.SerializeToString(), ttl_ms, most]
+        )
+        if entry_id is None:
+            raise RollpoolError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                "BACKLOG_FULL",
+                f"within an hour the job has closed rollouts or cancelled unknown ids {most} times "
+                "(limits.max_pending_requests). Its pending requests are cancelled all the same",
+            )
         return entry_id
 
 

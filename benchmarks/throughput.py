@@ -1,0 +1,136 @@
+"""Whether Rollpool keeps its engines as busy as calling them directly does.
+
+    python -m benchmarks.throughput vllm     # two real vLLM replicas on the CPU, with SmolLM2
+    python -m benchmarks.throughput agent    # one agent, eight simulated 10,000-token/s replicas
+
+Both sides use the same engines, in turns, and stream tokens with logprobs. Exits with 1 under 97%.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import aiohttp
+import numpy as np
+import psutil
+import uvloop
+
+from tests.support.engines import start_engine
+from tests.support.stack import start_stack
+
+LEAST_SHARE = 0.97
+PROMPT_TOKENS = 24
+
+
+class Setting(NamedTuple):
+    engine: str
+    model: str
+    flags: tuple[str, ...]
+    replicas: int
+    sequences: int  # on each replica
+    tokens: int
+    turns: int
+
+
+SETTINGS = {
+    "vllm": Setting(
+        "vllm",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ("--max-model-len=256", "--kv-cache-memory-bytes=512M"),
+        2,
+        16,
+        48,
+        3,
+    ),
+    "agent": Setting(
+        "sim",
+        "simulated",
+        # A step of 12.5 ms, whatever is in it: 128 sequences make 10,240 tokens a second.
+        (
+            "--sim-step-s=0.0125",
+            "--sim-sequence-s=0",
+            "--sim-kv-token-s=0",
+            "--sim-prefill-token-s=0",
+        ),
+        8,
+        128,
+        1024,
+        1,
+    ),
+}
+
+
+async def direct(session, urls, prompts, tokens):
+    async def call(url, prompt):
+        params = {"max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "stream_interval": 32}
+        params |= {"detokenize": False, "seed": int(prompt[0])}
+        body = {"token_ids": prompt.tolist(), "sampling_params": params, "stream": True}
+        async with session.post(f"{url}/inference/v1/generate", json=body) as response:
+            assert b'"length"' in await response.read()
+
+    await asyncio.gather(*(call(urls[i % len(urls)], prompt) for i, prompt in enumerate(prompts)))
+
+
+async def through_rollpool(job, prompts, tokens):
+    results = await asyncio.gather(
+        *(job.sample(p, max_tokens=tokens, ignore_eos=True) for p in prompts)
+    )
+    assert all(len(result.sequences[0].token_ids) == tokens for result in results)
+
+
+async def measure(stack, urls, setting):
+    rng, count = np.random.default_rng(0), setting.replicas * setting.sequences
+    agent, spent_s, agent_s = psutil.Process(stack.agent.pid), {"direct": 0.0, "Rollpool": 0.0}, 0.0
+    async with (
+        stack.async_client() as client,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+    ):
+        job = await client.create_job("job", setting.model, "full", sampler_replicas=len(urls))
+        await job.wait_ready(timeout=300)
+        sides = {
+            "direct": lambda prompts, tokens: direct(session, urls, prompts, tokens),
+            "Rollpool": lambda prompts, tokens: through_rollpool(job, prompts, tokens),
+        }
+        for side in sides.values():  # to warm up
+            await side(rng.integers(16, 500, (count, PROMPT_TOKENS)), 4)
+        for turn in range(setting.turns):
+            for name in sorted(sides, reverse=turn % 2 == 1):
+                started_s, agent_before_s = time.perf_counter(), sum(agent.cpu_times()[:2])
+                await sides[name](rng.integers(16, 500, (count, PROMPT_TOKENS)), setting.tokens)
+                spent_s[name] += time.perf_counter() - started_s
+                agent_s += (sum(agent.cpu_times()[:2]) - agent_before_s) * (name == "Rollpool")
+    tokens, share = count * setting.tokens * setting.turns, spent_s["direct"] / spent_s["Rollpool"]
+    rates = ", ".join(f"{name} {tokens / seconds:.0f}" for name, seconds in spent_s.items())
+    print(f"Tokens a second: {rates}: {share:.1%}. Agent: {agent_s / tokens * 1e6:.1f} µs a token.")
+    return share
+
+
+async def main(setting):
+    with contextlib.ExitStack() as context:
+        engines = [
+            context.enter_context(
+                start_engine(setting.engine, setting.model, *setting.flags, wait=False)
+            )
+            for _ in range(setting.replicas)
+        ]
+        for engine in engines:
+            engine.wait_ready()
+        urls, folder = (
+            [e.url for e in engines],
+            context.enter_context(tempfile.TemporaryDirectory()),
+        )
+        share = await measure(
+            context.enter_context(start_stack(folder, engine_urls=urls)), urls, setting
+        )
+    if share < LEAST_SHARE:
+        sys.exit(f"That is under {LEAST_SHARE:.0%}.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("setting", choices=SETTINGS)
+    uvloop.run(main(SETTINGS[parser.parse_args().setting]))

@@ -1,0 +1,75 @@
+"""A job's limits on what it keeps in Redis, and calls that stay quiet for long."""
+
+import pytest
+
+from rollpool.v1 import sampling_pb2 as pb
+from tests.support import models, workload
+from tests.support.rpc import refused, request, sampling_stub
+from tests.support.stack import start_stack
+from tests.support.waiting import wait_until
+
+LIMITS = {
+    "max_pending_requests": 10,
+    "max_pending_prompt_bytes": 6000,
+    "max_stored_result_bytes": 6000,
+    "result_ttl_s": 3,
+}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with start_stack(tmp_path_factory.mktemp("stack"), config={"limits": LIMITS}, devices=1) as s:
+        yield s
+
+
+@pytest.fixture(scope="module")
+def job(stack):
+    return workload.create_job(stack.client())
+
+
+@pytest.fixture(scope="module")
+def idle_job(stack, job):
+    """The one device is taken, so this job's requests wait."""
+    return stack.client().create_job("idle", str(models.micro_model()), "full")
+
+
+@pytest.fixture(scope="module")
+def stub(stack):
+    return sampling_stub(stack.dispatcher)
+
+
+def test_pending_prompts_are_limited_in_bytes(stub, idle_job):
+    stub.Submit(pb.SubmitRequest(requests=[request(idle_job, [20] * 1000)]))
+    with refused("RESOURCE_EXHAUSTED", "BACKLOG_FULL", "max_pending_prompt_bytes", "6000"):
+        stub.Sample(request(idle_job, [20] * 1000))
+
+
+def test_stored_results_are_limited_in_bytes_until_released(stub, job):
+    big = request(job, max_tokens=1000, ignore_eos=True)
+    stub.Sample(big)
+    with refused("RESOURCE_EXHAUSTED", "BACKLOG_FULL", "max_stored_result_bytes"):
+        stub.Sample(request(job))
+    stub.ReleaseResults(pb.ReleaseResultsRequest(job_id="job", request_ids=[big.request_id]))
+    assert stub.Sample(request(job)).result.sequences
+
+
+def test_a_result_expires_and_later_its_id_is_forgotten(stub, job):
+    def reason():
+        watch = pb.WatchResultsRequest(job_id="job", request_ids=[request_id])
+        return next(stub.WatchResults(watch)).results[0].error.reason
+
+    request_id = stub.Sample(request(job)).result.request_id
+    assert wait_until(reason) == "RESULT_EXPIRED"
+    wait_until(lambda: reason() == "REQUEST_NOT_FOUND")
+
+
+def test_cancels_of_unknown_ids_are_limited(stub, job):
+    with refused("RESOURCE_EXHAUSTED", "BACKLOG_FULL", "unknown ids"):
+        stub.Cancel(pb.CancelRequest(job_id="job", request_ids=list("abcdefghijk")))
+
+
+@pytest.mark.slow
+def test_a_call_outlasts_the_keepalive_pings_that_a_stock_server_would_punish(stub, idle_job):
+    """Pings go every 10 s, and a server that does not allow them hangs up at the fourth."""
+    with refused("DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED", "no replica"):
+        stub.Sample(request(idle_job, deadline_s=45))
