@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.ledger import Ledger
 from rollpool.dispatcher.core.outbox import Outbox
 from rollpool.dispatcher.core.replica import KV_HEADROOM_TOKENS, Replica
-from rollpool.internal.v1.work_pb2 import HeldAttempt
+from rollpool.internal.v1.work_pb2 import HeldAttempt, WorkResponse
 from rollpool.v1.sampling_pb2 import Sequence
 
 
-def adopt(
+def adopt_all(ledger: Ledger, outbox: Outbox, agent: str, response: WorkResponse) -> Replica:
+    """Returns a stand-in for replicas that are gone but whose attempts' output is still held."""
+    made: Counter[int] = Counter()
+    for progress in response.progress:
+        made[progress.attempt_id] += progress.token_count
+    stand_in, by_id = Replica(id="", agent=agent), ledger.fleet.on_agent(agent)
+    longest_first = sorted(
+        response.held, key=lambda h: (-len(h.attempt.prior), -made[h.attempt.id])
+    )
+    for held in longest_first:
+        replica = by_id.get(held.attempt.replica_id, stand_in)
+        if not _adopt(ledger, outbox, held, replica, made[held.attempt.id]):
+            outbox.forget(agent, held.attempt.id, urgent=True)
+    return stand_in
+
+
+def _adopt(
     ledger: Ledger, outbox: Outbox, held: HeldAttempt, replica: Replica, made: int
 ) -> Attempt | None:
     """The attempt, if its sequence waits and has no more tokens than it. `made` are its own."""
-    request, sent = ledger.requests.get(held.entry_id), held.attempt
-    if request is None or request.lane is None or sent.prefill_only or sent.index >= request.n:
+    request, sent = ledger.requests.get(held.entry_id.partition("/")[0]), held.attempt
+    if request is None or request.label != held.entry_id:
+        return None
+    if request.lane is None or sent.prefill_only or sent.index >= request.n:
         return None
     sequences, unsent = request.unfold()
     sequence, prior = sequences[sent.index], Sequence.FromString(sent.prior)

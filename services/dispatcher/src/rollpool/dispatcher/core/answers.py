@@ -11,11 +11,14 @@ import grpc
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.dispatcher.admission import Admission
 from rollpool.dispatcher.core.attempt import Attempt
+from rollpool.dispatcher.core.breaker import Breaker
 from rollpool.dispatcher.core.ledger import STRIKES_TO_ISOLATE, Ledger
 from rollpool.dispatcher.core.outbox import Outbox
 from rollpool.dispatcher.core.pace import Pace
+from rollpool.dispatcher.core.queue import RUNNING_CHARGE_TOKENS
 from rollpool.dispatcher.core.replica import Replica
 from rollpool.dispatcher.core.request import Request, Sequence
+from rollpool.dispatcher.core.tally import BAD_ANSWER, ENGINE_ERROR, REPLICA_LOST
 from rollpool.internal.v1 import work_pb2 as work
 from rollpool.v1 import sampling_pb2 as sampling
 
@@ -57,7 +60,7 @@ class Answers:
         if end == work.ATTEMPT_END_FINISHED:
             if progress.prompt_logprobs:
                 request.prompt_logprobs = progress.prompt_logprobs
-            attempt.replica.note_success()
+            request.job.breakers.pop(attempt.replica.id, None)
             self._pace.on_finish(now_s, attempt)
             self._detach(attempt, keep=True)
             return self._finish(now_s, sequence)
@@ -71,8 +74,10 @@ class Answers:
         if end != work.ATTEMPT_END_STOPPED:
             replica = attempt.replica
             replica.rests_until_s = max(replica.rests_until_s, now_s + REFUSAL_REST_S)
-        if end == work.ATTEMPT_END_LOST and self._strike(now_s, attempt, progress.error):
-            return None
+        if end == work.ATTEMPT_END_LOST:
+            self._outbox.tally.on_setback(REPLICA_LOST, attempt, progress.error)
+            if self._strike(now_s, attempt, progress.error):
+                return None
         self._detach(attempt, keep=True)
         return self._go_on(now_s, sequence)
 
@@ -80,6 +85,7 @@ class Answers:
         """Nothing more will be heard of its attempts."""
         for attempt in list(replica.attempts.values()):
             if attempt.id in replica.attempts and (current := attempt.sequence.attempt):
+                self._outbox.tally.on_setback(REPLICA_LOST, attempt)
                 self._detach(current, keep=False)
                 self._go_on(now_s, attempt.sequence)
 
@@ -161,6 +167,7 @@ class Answers:
         attempt.release()
         if attempt.decode_leg:
             attempt.decode_leg.release()
+        self._ledger.fleet.openings += 1
         sequence.attempt = None
         sequence.request.running -= 1
         sequence.request.job.running -= 1
@@ -203,7 +210,7 @@ class Answers:
             self._detach(attempt, keep=False)
             return self._go_on(now_s, sequence)
         attempt.release()
-        attempt.replica.note_success()
+        sequence.request.job.breakers.pop(attempt.replica.id, None)
         self._outbox.forget(attempt.replica.agent, attempt.id)
         leg.kv_source = attempt.replica
         attempt.replica.handovers += 1
@@ -212,13 +219,18 @@ class Answers:
 
     def _on_failure(self, now_s: float, attempt: Attempt, error: str, *, spoiled: bool) -> None:
         sequence, replica = attempt.sequence, attempt.replica
+        self._outbox.tally.on_setback(BAD_ANSWER if spoiled else ENGINE_ERROR, attempt, error)
         # Even after a plain failure the last piece goes: it may end in a stop token whose finish
         # reason never came, and the sequence must not go on past that.
         self._drop_tokens(
             sequence, attempt.start if spoiled else max(attempt.start, sequence.made - 1)
         )
         self._detach(attempt, keep=False)
-        replica.note_failure(now_s, sequence.request.entry_id)
+        job = sequence.request.job
+        job.breakers.setdefault(replica.id, Breaker()).note_failure(
+            now_s, sequence.request.entry_id
+        )
+        job.charged_tokens += RUNNING_CHARGE_TOKENS  # or a job that only fails always has the turn
         sequence.failures += 1
         sequence.failed_on = replica.id
         if sequence.failures < MAX_FAILURES or sequence.request.cancelled:

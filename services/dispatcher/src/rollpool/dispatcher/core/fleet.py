@@ -23,6 +23,9 @@ class Fleet:
         self.replicas: list[Replica] = []
         self.partitions: frozenset[str] = frozenset()
         self.modes: frozenset[str] = frozenset()
+        self._troubled: list[Replica] = []  # those that have failed to load weights
+        self.news = 0  # rises when a report changes more than a replica's load
+        self.openings = 0  # rises whenever there may be room that there was not
         self.unconfigured = False  # it has replicas, all plain, and no policy or bucket is named
 
     def configure(self, config: RoutingConfig) -> None:
@@ -46,12 +49,17 @@ class Fleet:
             replica_id = report.replica.replica_id
             replica = before.pop(replica_id, None) or Replica(id=replica_id, agent=agent)
             shape, load_id = replica.shape(), replica.load_id
+            standing = replica.standing()
             replica.update(now_s, report)
+            self.news += replica.standing() != standing
             changed |= replica.shape() != shape or not load_id
             if load_id and replica.load_id != load_id:
                 self.router.forget(replica)
+            if replica.load_errors and replica not in self._troubled:
+                self._troubled.append(replica)
             after[replica_id] = replica
         self._by_agent[agent] = after
+        self.openings += 1
         for replica in before.values():
             replica.state = REPLICA_STATE_UNSPECIFIED  # a sequence may still be bound for it
             self.router.forget(replica)
@@ -70,6 +78,16 @@ class Fleet:
             self.router.forget(replica)
         self._rebuild()
 
+    def retry_loads(self, lanes: Iterable[Lane]) -> None:
+        """A lane asks for its weights as it is made or moves. One that only waits does not."""
+        if not self._troubled:
+            return
+        by_age = sorted(lanes, key=lambda lane: lane.moved_s)
+        asked_s = {lane.revision.digest: lane.moved_s for lane in by_age if lane.revision}
+        for replica in self._troubled:
+            replica.retry_loads(asked_s)
+        self._troubled = [replica for replica in self._troubled if replica.load_errors]
+
     def stages(self, lane: Lane) -> list[list[Replica]]:
         """The replicas that could ever take the lane's work, for each stage that the pool has."""
         partition = lane.key.partition
@@ -86,10 +104,12 @@ class Fleet:
         ]
 
     def _rebuild(self) -> None:
+        self.news += 1
         self.replicas = sorted(
             (replica for replicas in self._by_agent.values() for replica in replicas.values()),
             key=lambda replica: replica.id,
         )
+        self._troubled = [replica for replica in self.replicas if replica.load_errors]
         self.partitions = frozenset(replica.partition for replica in self.replicas) - {""}
         self.modes = frozenset(replica.mode for replica in self.replicas)
         named = self.config.policy or self.config.buckets

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from rollpool.common.errors import RollpoolError, not_found
+from rollpool.dispatcher.core.breaker import Breaker
 from rollpool.internal.v1.control_pb2 import EndedJob, JobView
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Job:
     rollouts: dict[str, set[Request]] = field(default_factory=dict)
     followers: set[Request] = field(default_factory=set)  # those with follow_latest
     lanes: dict[LaneKey, Lane] = field(default_factory=dict)
+    breakers: dict[str, Breaker] = field(default_factory=dict)  # by replica id, until a success
     charged_tokens: float = 0.0
     running: int = 0
     normal_streak: int = 0  # sequences sent since its last background one
@@ -48,6 +50,14 @@ class Job:
     def has_lost(self, number: int) -> bool:
         """Whether this revision is gone, as opposed to newer than our view."""
         return number <= self.last_number and number not in self.revisions
+
+    def is_as_new_as(self, request: Request) -> bool:
+        """Whether our view has every publish and rewind that came before the request."""
+        return request.revision_number <= self.last_number and request.rewinds <= self.rewinds
+
+    def resting(self, now_s: float) -> list[str]:
+        """The replicas that it keeps away from for now."""
+        return [id for id, breaker in self.breakers.items() if breaker.rests_until_s > now_s]
 
     def add(self, request: Request) -> None:
         self.requests[request.request_id] = request

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -25,6 +26,10 @@ from rollpool.v1.sampling_pb2 import PRIORITY_BACKGROUND, SampleRequest
 STRIKES_TO_ISOLATE = 2
 # The limit that length prediction assumes while no engine has said what its context is.
 UNKNOWN_CONTEXT_TOKENS = 32_768
+# Requests that were never sent can end by the ten thousand. Their results are written only while
+# fewer than this many wait to be saved, and for this many sequences at a time.
+WRITTEN_AHEAD_OUTCOMES = 256
+WRITTEN_AT_ONCE_SEQUENCES = 4096
 
 
 class StreamEntry(NamedTuple):
@@ -33,14 +38,16 @@ class StreamEntry(NamedTuple):
     revision: str
     revision_number: int
     cancelled: bool  # a cancel overtook the submit
+    rewinds: int = 0  # its job's, when it was accepted
 
 
 class Ledger:
     def __init__(self, fleet: Fleet, admission: Admission, outbox: Outbox) -> None:
-        self._fleet, self._admission, self._outbox = fleet, admission, outbox
+        self.fleet, self._admission, self._outbox = fleet, admission, outbox
         self._order = 0
         self._awaited_by: dict[Request, list[str]] = {}
         self._awaiting: dict[str, int] = {}  # for each cancellation, its requests not yet saved
+        self._unwritten: deque[tuple[float, Request, RollpoolError | None]] = deque()
         self.view = PoolView()
         self.jobs: dict[str, Job] = {}
         self.requests: dict[str, Request] = {}  # by entry id, oldest first, until saved
@@ -85,10 +92,11 @@ class Ledger:
             partition=partition,
             rollout_id=message.rollout_id,
             last_number=item.revision_number,
+            rewinds=item.rewinds,
             ticket=self._admission.open(
                 now_s,
                 job_uid=job.uid,
-                partition=partition if partition in self._fleet.partitions else "",
+                partition=partition if partition in self.fleet.partitions else "",
                 request=message,
                 prompt=prompt,
                 n=n,
@@ -102,10 +110,10 @@ class Ledger:
         return request
 
     def lane_key(self, request: Request) -> LaneKey:
-        fleet = self._fleet
+        fleet = self.fleet
         sizes = request.prompt_tokens, request.max_tokens, self.view.max_context
         # A view older than the request's acceptance does not know which weights are the latest.
-        follows = request.follow_latest and request.revision_number <= request.job.last_number
+        follows = request.follow_latest and request.job.is_as_new_as(request)
         return LaneKey(
             LATEST if follows else request.revision_number,
             request.background,
@@ -119,20 +127,37 @@ class Ledger:
         """Raises if no replica could ever take the request."""
         sizes = request.prompt_tokens, request.max_tokens, self.view.max_context
         check_context(*sizes)
-        modes = self._fleet.modes
+        modes = self.fleet.modes
         if key.prefill and (key.decode or "prefill" not in modes or "plain" in modes):
             return
         stage: Stage = "decode" if key.prefill else "prefill"
-        raise invalid(self._fleet.router.why_no_fit(stage, *sizes), "NO_BUCKET_FITS")
+        raise invalid(self.fleet.router.why_no_fit(stage, *sizes), "NO_BUCKET_FITS")
 
     def end(self, now_s: float, request: Request, error: RollpoolError | None = None) -> None:
         """Decides the outcome of a request that has no attempt at work."""
         request.ended = True
         self.queue.remove(request)
         self.deadlines.remove(request)
+        if request.sequences is None:
+            self._unwritten.append((now_s, request, error))
+        else:
+            self._write(now_s, request, error)
+
+    def write_some(self) -> None:
+        """Writes a bounded part of the results that `end` has put off, and at least one."""
+        sequences = 0
+        while self._unwritten and sequences < WRITTEN_AT_ONCE_SEQUENCES:
+            now_s, request, error = self._unwritten.popleft()
+            self._write(now_s, request, error)
+            sequences += request.n
+            if len(self._outbox.outcomes) >= WRITTEN_AHEAD_OUTCOMES:
+                return
+
+    def _write(self, now_s: float, request: Request, error: RollpoolError | None) -> None:
         self._admission.close(now_s, request.ticket)
         result = request.result(self.view.logprobs_mode, error)
         self._outbox.outcomes.append(Outcome(request, result))
+        self._outbox.tally.on_end(request, error)
 
     def saved(self, request: Request) -> None:
         """Lets go of a request, and lets the agents drop its output."""

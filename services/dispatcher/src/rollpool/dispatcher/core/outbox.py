@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rollpool.common.packed import append, unpack
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.request import Request, Sequence
+from rollpool.dispatcher.core.tally import Tally
 from rollpool.internal.v1.work_pb2 import Start, WorkRequest
 from rollpool.v1.sampling_pb2 import Chunk
 from rollpool.v1.sampling_pb2 import Sequence as SequenceMessage
@@ -27,6 +28,7 @@ class Outbox:
     spent_entries: list[str] = field(default_factory=list)  # cancellations that are carried out
     # Agents whose message should go now. One that only frees saved output rides with the next.
     urgent: set[str] = field(default_factory=set)
+    tally: Tally = field(default_factory=Tally)
     _work: defaultdict[str, WorkRequest] = field(default_factory=lambda: defaultdict(WorkRequest))
     _starts: defaultdict[str, dict[Request, Start]] = field(
         default_factory=lambda: defaultdict(dict)
@@ -43,7 +45,7 @@ class Outbox:
         start = self._starts[agent].get(request)
         if start is None:
             start = self._starts[agent][request] = self._work[agent].starts.add(
-                entry_id=request.entry_id,
+                entry_id=request.label,
                 request=request.body(),
                 deadline_unix_ms=int(request.deadline_s * 1000),
                 streamed=request.streamed,

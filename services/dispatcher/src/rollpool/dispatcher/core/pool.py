@@ -9,13 +9,11 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-import grpc
-
 from rollpool.common.config import ModelConfig
 from rollpool.common.errors import RollpoolError
 from rollpool.dispatcher.admission import Admission
 from rollpool.dispatcher.core import waits, weights
-from rollpool.dispatcher.core.adoption import adopt
+from rollpool.dispatcher.core.adoption import adopt_all
 from rollpool.dispatcher.core.answers import Answers
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.fleet import Fleet
@@ -82,11 +80,14 @@ class PoolCore:
                 for request in list(job.requests.values()):
                     if job.has_lost(request.last_number):
                         self._cancel(now_s, request)
-            if job.last_number != last_number:
+            if (job.last_number, job.rewinds) != (last_number, rewinds):
                 for request in sorted(job.followers, key=lambda request: request.order):
                     self.ledger.queue.refile(now_s, request)
             if job.latest != latest:
                 self._follow(now_s, job)
+        listed = {revision.weights.digest for job in view.jobs for revision in job.revisions}
+        for replica in self.fleet.replicas:
+            replica.forget_loads(listed)
         self._planned_for = None
 
     def unlisted_jobs(self) -> list[str]:
@@ -127,6 +128,7 @@ class PoolCore:
     def on_saved(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:
             self.ledger.saved(outcome.request)
+        self.ledger.write_some()
 
     # What agents say
 
@@ -135,10 +137,11 @@ class PoolCore:
         gone: list[Replica] = []
         if response.HasField("replicas"):
             gone = self.fleet.update(now_s, agent, response.replicas.reports)
-            self._planned_for = None
         replicas = [*self.fleet.on_agent(agent).values(), *gone]
         if response.held:
-            gone += self._adopt(agent, response, replicas)
+            stand_in = adopt_all(self.ledger, self.outbox, agent, response)
+            replicas.append(stand_in)
+            gone.append(stand_in)
         for progress in response.progress:
             attempt_id = progress.attempt_id
             for replica in replicas:
@@ -165,12 +168,18 @@ class PoolCore:
     # Decisions
 
     def tick(self, now_s: float) -> None:
+        self.fleet.openings += 1
         self.answers.wake_rested(now_s)
         if self._early_cancels is None:
             for request in self.ledger.deadlines.pop_due(now_s):
                 self.answers.fail(
-                    now_s, request, None if request.cancelled else self._late(request)
+                    now_s,
+                    request,
+                    None
+                    if request.cancelled
+                    else waits.too_late(request, self.fleet, self.ledger.view),
                 )
+            self._refile(now_s)
             self._fail_hopeless(now_s)
             self._tail.tick(now_s)
         self._planned_for = None
@@ -178,21 +187,13 @@ class PoolCore:
             self._observe(now_s)
 
     def decide(self, now_s: float) -> None:
-        if self._early_cancels is not None:
-            until_s = self._adopting_until_s
-            if until_s is None or (self._unheard and now_s < until_s):
-                return
-            cancels, self._early_cancels = self._early_cancels, None
-            for request in cancels:
-                self.answers.cancel(now_s, request)
-        fleet, ledger = self.fleet, self.ledger
-        basis = fleet.router, fleet.partitions, fleet.modes, ledger.view.max_context
-        if basis != self._lanes_built_for:
-            self._lanes_built_for = basis
+        if self._has_adopted(now_s):
             self._refile(now_s)
-        self._sender.fill(now_s)
-        if self._plan(now_s):
+            self.fleet.retry_loads(self.ledger.queue.lanes())
             self._sender.fill(now_s)
+            if self._plan(now_s):
+                self._sender.fill(now_s)
+        self.ledger.write_some()
 
     # Questions
 
@@ -220,6 +221,17 @@ class PoolCore:
             admission=self.admission.statuses(now_s, admission_counters),
         )
 
+    def _has_adopted(self, now_s: float) -> bool:
+        """Ends adoption once every agent has been heard, or has had its time."""
+        if self._early_cancels is not None:
+            until_s = self._adopting_until_s
+            if until_s is None or (self._unheard and now_s < until_s):
+                return False
+            cancels, self._early_cancels = self._early_cancels, None
+            for request in cancels:
+                self.answers.cancel(now_s, request)
+        return True
+
     def _cancel(self, now_s: float, request: Request) -> None:
         """While adopting, a cancel waits, so that it can return the tokens that agents hold."""
         if self._early_cancels is None:
@@ -237,28 +249,17 @@ class PoolCore:
             self.ledger.queue.add(now_s, request, key)
 
     def _refile(self, now_s: float) -> None:
+        """Builds the lanes anew if what they were built on has changed."""
+        fleet = self.fleet
+        basis = fleet.router, fleet.partitions, fleet.modes, self.ledger.view.max_context
+        if basis == self._lanes_built_for:
+            return
+        self._lanes_built_for = basis
         queued = [request for request in self.ledger.requests.values() if request.lane]
         for request in queued:
             self.ledger.queue.remove(request)
         for request in queued:
             self._file(now_s, request)
-
-    def _adopt(self, agent: str, response: WorkResponse, replicas: list[Replica]) -> list[Replica]:
-        """Returns stand-ins for replicas that are gone but whose attempts' output is still held."""
-        made: Counter[int] = Counter()
-        for progress in response.progress:
-            made[progress.attempt_id] += progress.token_count
-        stand_in = Replica(id="", agent=agent)
-        replicas.append(stand_in)
-        by_id = self.fleet.on_agent(agent)
-        longest_first = sorted(
-            response.held, key=lambda h: (-len(h.attempt.prior), -made[h.attempt.id])
-        )
-        for held in longest_first:
-            replica = by_id.get(held.attempt.replica_id, stand_in)
-            if not adopt(self.ledger, self.outbox, held, replica, made[held.attempt.id]):
-                self.outbox.forget(agent, held.attempt.id, urgent=True)
-        return [stand_in]
 
     def _move_off(self, now_s: float, attempts: Iterable[Attempt]) -> None:
         for attempt in attempts:
@@ -275,9 +276,9 @@ class PoolCore:
         lanes = list(self.ledger.queue.lanes())
         jobs = [job for job in self.ledger.jobs.values() if job.latest]
         idle = () if self._sender.lora else [replica.idle for replica in self.fleet.replicas]
-        if (lanes, idle) == self._planned_for:
+        if (lanes, idle, self.fleet.news) == self._planned_for:
             return False
-        self._planned_for = lanes, idle
+        self._planned_for = lanes, idle, self.fleet.news
         if self._sender.lora:
             weights.plan_adapters(self.fleet, jobs, lanes, self.outbox)
         elif jobs:
@@ -289,15 +290,6 @@ class PoolCore:
             if error := why_hopeless(lane, self.fleet, self.ledger.view.start_error):
                 for request in list(lane.requests):
                     self.answers.fail(now_s, request, error)
-
-    def _late(self, request: Request) -> RollpoolError:
-        status = waits.describe(request, self.fleet, self.ledger.view)
-        doing = (
-            status.wait_detail or f"it was generating, with {status.generated_tokens} tokens made"
-        )
-        allowed_s = max(0.0, request.deadline_s - request.accepted_s)
-        message = f"no result within deadline_s ({allowed_s:g} s): {doing}"
-        return RollpoolError(grpc.StatusCode.DEADLINE_EXCEEDED, "DEADLINE_EXCEEDED", message)
 
     def _observe(self, now_s: float) -> None:
         tokens = self.answers.generated_tokens

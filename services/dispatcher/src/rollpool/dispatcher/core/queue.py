@@ -43,6 +43,7 @@ class Lane:
     unsent: int = 0
     wait_reason: str = "turn"
     passed_over_s: float | None = None  # since when others have gone ahead out of turn
+    full_at: int | None = None  # the fleet's `openings` when it found no room, until it changes
     window: Window | None = None  # while its oldest requests go in an order of their own
 
     @property
@@ -83,7 +84,7 @@ class Queue:
         if lane is None:
             lane = job.lanes[key] = Lane(job, key, now_s)
         request.lane = lane
-        lane.requests[request] = None
+        lane.requests[request] = lane.full_at = None
         lane.unsent += request.unsent_count
         if lane.window:
             lane.window.offer(request)
@@ -98,6 +99,7 @@ class Queue:
             self.add(now_s, request, self._key_of(request))
         assert request.lane
         request.lane.requests.move_to_end(request, last=False)
+        request.lane.full_at = None
         if request.lane.window:
             request.lane.window.add(request)
 
@@ -116,7 +118,7 @@ class Queue:
         lane, job = request.lane, request.job
         if lane is None:
             return
-        request.lane = None
+        request.lane = lane.full_at = None
         del lane.requests[request]
         lane.unsent -= request.unsent_count
         if lane.window:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -20,12 +21,9 @@ if TYPE_CHECKING:
 KV_HEADROOM_TOKENS = 64
 # A reading of the engine's load that is older says nothing about now.
 FRESH_LOAD_S = 1.5
-# Weights that would not load are tried again on the replica after this.
-LOAD_ERROR_MEMORY_S = 10.0
-# The breaker needs failures of this many different requests in a row, so one cannot trip it.
-BREAKER_REQUESTS = 3
-FIRST_REST_S = 0.25
-LONGEST_REST_S = 8.0
+# Weights that would not load on a replica are tried there again after this, and then twice this.
+FIRST_LOAD_PAUSE_S = 10.0
+LONGEST_LOAD_PAUSE_S = 320.0
 
 _MODES: dict[int, Literal["plain", "prefill", "decode"]] = {
     resources.REPLICA_MODE_PREFILL: "prefill",
@@ -43,6 +41,7 @@ class Replica(Target):
     load: resources.ReplicaLoad = field(default_factory=resources.ReplicaLoad)
     load_read_s: float | None = None
     load_errors: dict[str, tuple[str, float]] = field(default_factory=dict)  # and until when
+    load_pauses_s: dict[str, float] = field(default_factory=dict)  # the last for each digest
 
     attempts: dict[int, Attempt] = field(default_factory=dict)
     running_digests: Counter[str] = field(default_factory=Counter)
@@ -64,9 +63,7 @@ class Replica(Target):
 
     held_for: Lane | None = None  # no other lane may fill it
     isolating: bool = False  # it runs a request that is suspected of killing engines
-    rests_until_s: float = 0.0
-    rest_s: float = FIRST_REST_S
-    failed_entries: set[str] = field(default_factory=set)
+    rests_until_s: float = 0.0  # after a refusal or a loss, until its report can be here
 
     @property
     def ready(self) -> bool:
@@ -99,6 +96,10 @@ class Replica(Target):
         """What the router's tables are built from."""
         return self.url, self.labels, self.mode, self.max_context
 
+    def standing(self) -> object:
+        """What the plan of its weights depends on."""
+        return self.state, self.load_id, self.digests, len(self.load_errors)
+
     def update(self, now_s: float, report: ReplicaReport) -> None:
         replica, facts = report.replica, report.facts
         self.url, self.labels = replica.engine_url, dict(replica.labels)
@@ -108,8 +109,10 @@ class Replica(Target):
         self.max_context, self.max_sequences = facts.max_context, facts.max_sequences
         self.kv_tokens, self.max_loras = facts.kv_tokens, facts.max_loras
         for digest, error in report.load_errors.items():
-            if digest in self.wanted:
-                self.load_errors[digest] = error, now_s + LOAD_ERROR_MEMORY_S
+            if digest in self.wanted and digest not in self.load_errors:
+                pause_s = 2 * self.load_pauses_s.get(digest, FIRST_LOAD_PAUSE_S / 2)
+                pause_s = self.load_pauses_s[digest] = min(pause_s, LONGEST_LOAD_PAUSE_S)
+                self.load_errors[digest] = error, now_s + pause_s
         if replica.load.preemptions > self.load.preemptions:
             self.preempted = replica.load.waiting_sequences
         self.load.CopyFrom(replica.load)
@@ -121,13 +124,23 @@ class Replica(Target):
         if now_s - self.peak_since_s >= FRESH_LOAD_S:
             self.earlier_peak, self.peak_in_flight = self.peak_in_flight, self.in_flight
             self.peak_since_s = now_s
-        self.load_errors = {d: e for d, e in self.load_errors.items() if e[1] > now_s}
         reported = self.load.running_sequences + self.load.waiting_sequences
         fresh = self.load_read_s is not None and now_s - self.load_read_s <= FRESH_LOAD_S
         ours = max(self.peak_in_flight, self.earlier_peak)
         self.foreign_sequences = max(0, reported - ours) if fresh else 0
         share = self.foreign_sequences / max(reported, 1)
         self.foreign_kv = int(self.load.kv_usage * self.kv_tokens * share)
+
+    def retry_loads(self, asked_s: Mapping[str, float]) -> None:
+        """Lets weights be tried again once work has asked for them after their pause."""
+        for digest, (_, until_s) in list(self.load_errors.items()):
+            if asked_s.get(digest, 0.0) >= until_s:
+                del self.load_errors[digest]
+
+    def forget_loads(self, listed: Container[str]) -> None:
+        """Drops what it knows of weights that no job has any more."""
+        self.load_errors = {d: e for d, e in self.load_errors.items() if d in listed}
+        self.load_pauses_s = {d: s for d, s in self.load_pauses_s.items() if d in listed}
 
     def telemetry(self, now_s: float, saturated: bool) -> Telemetry:
         known = self.ready and self.load_read_s is not None
@@ -143,16 +156,3 @@ class Replica(Target):
             in_flight=self.in_flight,
             saturated=saturated,
         )
-
-    def note_failure(self, now_s: float, entry_id: str) -> None:
-        if now_s < self.rests_until_s:
-            return
-        self.failed_entries.add(entry_id)
-        if len(self.failed_entries) >= BREAKER_REQUESTS:
-            self.failed_entries.clear()
-            self.rests_until_s = now_s + self.rest_s
-            self.rest_s = min(2 * self.rest_s, LONGEST_REST_S)
-
-    def note_success(self) -> None:
-        self.failed_entries.clear()
-        self.rest_s = FIRST_REST_S

@@ -113,14 +113,21 @@ class Request:
     unsent: deque[Sequence] | None = None
     lane: Lane | None = None  # set exactly while it has unsent sequences
     warm_on: tuple[Replica, ...] = ()  # where its last few sequences went, newest first
+    sent_s: float = 0.0  # when this reader first sent a sequence of it
     finished: int = 0
     running: int = 0
     strikes: int = 0  # engines that died under it since it last made headway
     struck_under: int = 0  # the load_id of the last of them
     last_number: int = 0  # the newest revision that it has been sent to
+    rewinds: int = 0  # its job's, when it was accepted
     prompt_logprobs: bytes = b""
     cancelled: bool = False
     ended: bool = False  # its outcome is decided, though perhaps not yet saved
+
+    @property
+    def label(self) -> str:
+        """Its name to agents. Redis may give an entry id again after it has lost data."""
+        return f"{self.entry_id}/{self.job.uid}/{self.request_id}"
 
     @property
     def prompt_tokens(self) -> int:

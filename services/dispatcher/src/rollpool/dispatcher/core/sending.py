@@ -8,7 +8,7 @@ from typing import cast
 
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.fleet import Fleet
-from rollpool.dispatcher.core.jobs import Revision
+from rollpool.dispatcher.core.jobs import Job, Revision
 from rollpool.dispatcher.core.outbox import Outbox
 from rollpool.dispatcher.core.placement import Placement
 from rollpool.dispatcher.core.queue import Lane, Queue, next_lane
@@ -64,16 +64,20 @@ class Sender:
         if revision is None:
             return "pool_manager"
         placement = self._placement if self._placement.applies else None
+        if placement and lane.full_at == self._fleet.openings:
+            return lane.wait_reason
         request = placement.next_request(lane) if placement else lane.first
         sequence = request.unfold()[1][0]
         demand = _demand(sequence, revision)
-        usable = self.usable(now_s, revision.digest, lane.key.partition, lane)
+        usable = self.usable(now_s, lane.job, revision.digest, lane.key.partition, lane)
         if sequence.failed_on:
             usable = self._avoiding(sequence.failed_on, lane, usable)
         choose = placement.choose if placement else self._choose
         chosen = choose(lane, sequence, demand, usable)
         if isinstance(chosen, str):
+            lane.full_at = self._fleet.openings if chosen == "capacity" else None
             return self._why_unusable(now_s, lane, revision) if chosen == "no_replica" else chosen
+        sequence.request.sent_s = sequence.request.sent_s or now_s
         if isinstance(chosen, list):
             self._send(lane, sequence, revision, demand, chosen)
         else:
@@ -84,11 +88,12 @@ class Sender:
         return ""
 
     def usable(
-        self, now_s: float, digest: str, partition: str, lane: Lane | None = None
+        self, now_s: float, job: Job, digest: str, partition: str, lane: Lane | None = None
     ) -> Callable[[Replica], bool]:
         """Whether a replica may be given work on these weights, room aside."""
         isolated, lora = lane and lane.key.isolated, self.lora
         always_wanted = lora and not digest
+        resting = job.resting(now_s) if job.breakers else ()
 
         def usable(replica: Replica) -> bool:
             return (
@@ -96,6 +101,7 @@ class Sender:
                 and replica.ready
                 and (always_wanted or digest in replica.wanted)
                 and replica.rests_until_s <= now_s
+                and replica.id not in resting
                 and not replica.isolating
                 and (replica.held_for is None or replica.held_for is lane)
                 and (not partition or replica.partition == partition)
@@ -176,7 +182,7 @@ class Sender:
 
     def _why_unusable(self, now_s: float, lane: Lane, revision: Revision) -> str:
         """The wait reason of the first stage in which no replica may be given the lane's work."""
-        usable = self.usable(now_s, revision.digest, lane.key.partition, lane)
+        usable = self.usable(now_s, lane.job, revision.digest, lane.key.partition, lane)
         for stage in self._fleet.stages(lane):
             if any(usable(replica) for replica in stage):
                 continue
@@ -191,7 +197,8 @@ class Sender:
                 return "weights" if serving else "no_replica"
             if lane.key.isolated:
                 return "isolation"
-            if all(replica.rests_until_s > now_s for replica in holding):
+            resting = lane.job.resting(now_s)
+            if all(r.rests_until_s > now_s or r.id in resting for r in holding):
                 return "backoff"
             if not any(_has_adapter_slot(replica, revision.digest) for replica in holding):
                 return "adapter_slot"
@@ -206,12 +213,13 @@ class Sender:
         if revision is None:
             return
         length = request.prompt_tokens + (request.max_tokens or 0)
-        chosen = []
+        chosen, resting = [], lane.job.resting(now_s)
         for stage in self._fleet.stages(lane):
             fitting = [
                 replica
                 for replica in stage
                 if replica.ready
+                and replica.id not in resting
                 and replica.held_for is None
                 and revision.digest in replica.digests
                 and (self.lora or revision.digest in replica.wanted)
@@ -227,6 +235,7 @@ class Sender:
     def _end_hold(self, lane: Lane) -> None:
         for replica in self._holds.pop(lane, ()):
             replica.held_for = None
+            self._fleet.openings += 1
 
 
 def _demand(sequence: Sequence, revision: Revision) -> Demand:

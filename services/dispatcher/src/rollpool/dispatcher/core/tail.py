@@ -1,4 +1,4 @@
-"""Calls running sequences back: those that an engine has preempted, and those better off elsewhere.
+"""Calls running sequences back: from an engine out of KV, and to where they will end sooner.
 
 Only sequences that can continue exactly are called back, so what is sampled does not change. A tick
 looks at a bounded number of sequences, however large the pool.
@@ -14,6 +14,7 @@ import numpy as np
 from rollpool.dispatcher.core.answers import Answers
 from rollpool.dispatcher.core.attempt import Attempt
 from rollpool.dispatcher.core.fleet import Fleet
+from rollpool.dispatcher.core.jobs import Job
 from rollpool.dispatcher.core.moves import Floats, Layout, plan_moves
 from rollpool.dispatcher.core.pace import SAME_SPEED, Pace, Terms
 from rollpool.dispatcher.core.placement import Placement
@@ -29,6 +30,10 @@ HAND_REPLICAS = 32
 HAND_SEQUENCES = 1024
 # A sequence that was moved makes this many tokens before it may move again.
 SETTLE_TOKENS = 64
+# Sequences are called back from a replica whose KV is this full by our count, which is up to date.
+OVERFLOW_SHARE = 0.98
+# But only if its engine last reported at least this: it may share KV that we count twice.
+NEARLY_FULL_SHARE = 0.8
 
 
 class Tail:
@@ -53,9 +58,11 @@ class Tail:
         fleet, terms = self._fleet, self._pace.terms
         if not self._placement.applies:
             return
-        for replica in fleet.replicas:
-            if replica.preempted:
+        for replica in fleet.replicas if fleet.config.capacity_check else ():
+            if replica.preempted and replica.kv_tokens:
                 self._take_back(now_s, replica)
+            if replica.load.kv_usage >= NEARLY_FULL_SHARE and replica.kv_tokens:
+                self._make_room(now_s, replica)
         # With a backlog, whatever room a move freed would be filled at once.
         if terms is None or any(lane.wants_room for lane in self._queue.lanes()):
             return
@@ -69,10 +76,29 @@ class Tail:
     def _take_back(self, now_s: float, replica: Replica) -> None:
         """An engine preempts its newest sequences, and starts nothing that came after them."""
         count, replica.preempted = replica.preempted, 0
-        if replica.kv_tokens and self._fleet.config.capacity_check:
-            for attempt in list(replica.attempts.values())[1:][-count:]:
-                if attempt.sequence.request.continuable:
-                    self._answers.recall(now_s, attempt.sequence)
+        for attempt in list(replica.attempts.values())[1:][-count:]:
+            if attempt.sequence.request.continuable:
+                self._answers.recall(now_s, attempt.sequence)
+
+    def _make_room(self, now_s: float, replica: Replica) -> None:
+        """Acts before the engine must, which would push out the newest however long they are."""
+        excess = replica.kv_held - OVERFLOW_SHARE * replica.kv_tokens
+        if excess <= 0:
+            return
+
+        def urgency(attempt: Attempt) -> tuple[int, float]:
+            sequence = attempt.sequence
+            return -sequence.request.job.running, self._placement.left_tokens(sequence)
+
+        attempts = replica.attempts.values()
+        leaving = [attempt for attempt in attempts if attempt.stopping]
+        for attempt in (leaving + sorted(filter(_movable, attempts), key=urgency))[
+            : len(attempts) - 1
+        ]:
+            self._answers.recall(now_s, attempt.sequence)
+            excess -= attempt.sequence.request.prompt_tokens + attempt.sequence.made
+            if excess <= 0:
+                return
 
     def _deal(self) -> list[Replica]:
         hand: list[Replica] = []
@@ -103,22 +129,22 @@ class Tail:
     def _layout(
         self, now_s: float, hand: list[Replica], attempts: list[Attempt], slowness: Floats
     ) -> Layout:
-        kinds: dict[tuple[str, str] | None, int] = {None: 0}  # a digest and a partition
+        kinds: dict[tuple[Job, str, str] | None, int] = {None: 0}  # with a digest and a partition
         jobs: dict[str, int] = {}
         kind, job, held, left = [], [], [], []
         for attempt in attempts:
             sequence = attempt.sequence
             request = sequence.request
-            key = (attempt.revision.digest, request.partition) if _movable(attempt) else None
-            kind.append(kinds.setdefault(key, len(kinds)))
+            own = request.job, attempt.revision.digest, request.partition
+            kind.append(kinds.setdefault(own if _movable(attempt) else None, len(kinds)))
             job.append(jobs.setdefault(request.job.uid, len(jobs)))
             held.append(attempt.kv_tokens)
             left.append(self._placement.left_tokens(sequence))
         allowed = np.zeros((len(kinds), len(hand)), bool)
         for key, row in kinds.items():
             if key:
-                partition = key[1] if key[1] in self._fleet.partitions else ""
-                allowed[row] = list(map(self._sender.usable(now_s, key[0], partition), hand))
+                partition = key[2] if key[2] in self._fleet.partitions else ""
+                allowed[row] = list(map(self._sender.usable(now_s, *key[:2], partition), hand))
         most = self._fleet.config.max_in_flight or math.inf
         return Layout(
             replica=np.repeat(np.arange(len(hand)), [len(r.attempts) for r in hand]),

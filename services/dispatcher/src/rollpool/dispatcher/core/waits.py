@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+import grpc
+
+from rollpool.common.errors import RollpoolError
 from rollpool.dispatcher.core.fleet import Fleet
 from rollpool.dispatcher.core.request import Request
 from rollpool.internal.v1.control_pb2 import PoolView
@@ -39,6 +42,14 @@ def describe(request: Request, fleet: Fleet, view: PoolView) -> sampling.GetRequ
     if status.wait_reason == "no_replica" and (cause := _replicas(fleet) or view.unready_reason):
         status.wait_detail += f": {cause}"
     return status
+
+
+def too_late(request: Request, fleet: Fleet, view: PoolView) -> RollpoolError:
+    status = describe(request, fleet, view)
+    doing = status.wait_detail or f"it was generating, with {status.generated_tokens} tokens made"
+    allowed_s = max(0.0, request.deadline_s - request.accepted_s)
+    message = f"no result within deadline_s ({allowed_s:g} s): {doing}"
+    return RollpoolError(grpc.StatusCode.DEADLINE_EXCEEDED, "DEADLINE_EXCEEDED", message)
 
 
 def _replicas(fleet: Fleet) -> str:
