@@ -34,12 +34,14 @@ def test_a_publish_that_a_rewind_overtook_is_refused():
         revisions.publish(job, Revision("c", 0, 0.0, digest="c"), rewinds_at_start=0)
 
 
-def test_rewinding_to_the_newest_changes_nothing():
+def test_rewinding_to_the_newest_removes_nothing_but_refuses_a_publish_in_progress():
     job = Cluster().create("job")
 
     revisions.rewind(job, publish(job, "a"))
 
-    assert (job.rewinds, len(job.revisions)) == (0, 2)
+    assert len(job.revisions) == 2
+    with pytest.raises(RollpoolError, match="was rewound"):
+        revisions.publish(job, Revision("b", 0, 0.0, digest="b"), rewinds_at_start=0)
 
 
 def test_weights_go_only_after_no_revision_or_engine_has_needed_them_for_the_grace():

@@ -66,10 +66,12 @@ def publish(job: Job, revision: Revision, rewinds_at_start: int) -> Revision:
 
 
 def rewind(job: Job, revision: Revision) -> None:
-    """Later revisions go even if they are pinned; the reader then ends their requests."""
-    if revision.number < job.revisions[-1].number:
-        job.revisions = [each for each in job.revisions if each.number <= revision.number]
-        job.rewinds += 1
+    """Later revisions go even if they are pinned; the reader then ends their requests.
+
+    A rewind to the newest counts too, since the count is what aborts a publish in progress.
+    """
+    job.revisions = [each for each in job.revisions if each.number <= revision.number]
+    job.rewinds += 1
 
 
 def surplus(job: Job) -> list[Revision]:
@@ -100,6 +102,8 @@ def forget(job: Job, numbers: Collection[int]) -> None:
 def catalog(job: Job) -> dict[str, str]:
     """The pool-manager's fields of the job's catalog."""
     fields = {"latest": str(job.revisions[-1].number)}
+    if job.rewinds:
+        fields["rewinds"] = str(job.rewinds)
     for revision in job.revisions:
         fields[f"name:{revision.name}"] = str(revision.number)
         fields[f"number:{revision.number}"] = revision.name
