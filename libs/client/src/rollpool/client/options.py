@@ -85,6 +85,7 @@ class CredentialOptions(TypedDict, total=False):
     tls_ca: str | os.PathLike[str] | None
     tls_cert: str | os.PathLike[str] | None
     tls_key: str | os.PathLike[str] | None
+    tls_server_name: str | None
 
 
 _PARAMS = frozenset(sampling_pb2.SamplingParams.DESCRIPTOR.fields_by_name)
@@ -133,8 +134,8 @@ def build_credentials(options: Mapping[str, Any]) -> Credentials:
         return os.environ.get(f"ROLLPOOL_{name.upper()}", "") if given is None else given
 
     files = map(setting, ("tls_ca", "tls_cert", "tls_key"))
-    paths = [Path(absolute(file)) if file else None for file in files]
-    return Credentials(setting("token").strip(), *paths)
+    ca, cert, key = (Path(absolute(file)) if file else None for file in files)
+    return Credentials(setting("token").strip(), ca, cert, key, setting("tls_server_name"))
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

@@ -34,7 +34,9 @@ _CHANNEL_OPTIONS = (
 
 def open_channel(address: str, credentials: Credentials = NO_CREDENTIALS) -> grpc.aio.Channel:
     if credentials.uses_tls:
-        channel = grpc.aio.secure_channel(address, credentials.for_channel(), _CHANNEL_OPTIONS)
+        name = credentials.tls_server_name
+        options = (*_CHANNEL_OPTIONS, *[("grpc.ssl_target_name_override", name)] * bool(name))
+        channel = grpc.aio.secure_channel(address, credentials.for_channel(), options)
     else:
         channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
     if credentials.token:

@@ -17,6 +17,7 @@ class Credentials:
     tls_ca: Path | None = None  # signs the other side's certificate
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    tls_server_name: str = ""  # what the other side's certificate must name; empty for its host
 
     def __post_init__(self) -> None:
         if not (self.token.isascii() and self.token.isprintable()):
