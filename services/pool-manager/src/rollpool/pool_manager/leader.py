@@ -22,11 +22,11 @@ from rollpool.common.config import Config
 from rollpool.common.errors import RollpoolError, unavailable
 from rollpool.common.redis_client import redis_unavailable
 from rollpool.internal.v1 import control_pb2
-from rollpool.pool_manager.core import revisions, views
+from rollpool.pool_manager.core import pods, revisions, views
 from rollpool.pool_manager.core.reconcile import reconcile, reconfigure
 from rollpool.pool_manager.core.records import Job, Revision
 from rollpool.pool_manager.core.retention import Retention
-from rollpool.pool_manager.core.state import State
+from rollpool.pool_manager.core.state import Kubernetes, State
 from rollpool.pool_manager.redis_state import LEASE_S, Fenced, Look, RedisState
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 @dataclass
 class Term:
-    """One unbroken time as leader. `view` and `assignments` are those of the last write."""
+    """One unbroken time as leader. `view`, `assignments` and `pod_orders` are the last write's."""
 
     state: State
     clock_offset_s: float  # keeps its clock near the wall's, and safe from the wall's jumps
@@ -52,6 +52,7 @@ class Term:
     records: dict[str, bytes] | None = None  # None until the first write
     view: control_pb2.View = field(default_factory=control_pb2.View)
     assignments: dict[str, control_pb2.SyncNodeResponse] = field(default_factory=dict)
+    pod_orders: pods.Orders = field(default_factory=pods.Orders)
     retention: Retention = field(default_factory=Retention)
 
     def now(self) -> float:
@@ -60,8 +61,14 @@ class Term:
 
 class Leader:
     def __init__(
-        self, redis: RedisState, config: Config, set_serving: Callable[[bool], Awaitable[None]]
+        self,
+        redis: RedisState,
+        config: Config,
+        set_serving: Callable[[bool], Awaitable[None]],
+        *,
+        kubernetes: bool = False,
     ) -> None:
+        self._kubernetes = kubernetes
         self.config = config
         self._redis = redis
         self._set_serving = set_serving
@@ -192,6 +199,7 @@ class Leader:
             views.assignments(state),
             views.view(state, now),
         )
+        pod_orders = pods.orders(state)
         view.version = term.view.version
         if records != term.records or view != term.view:
             self._stamp += 1
@@ -200,7 +208,7 @@ class Leader:
         await self._redis.write(self._stamp, records, whole=term.records is None)
         _log_changes(term.records or {}, records)
         term.records, term.assignments, term.view = records, assignments, view
-        term.valid_until = now + LEASE_S
+        term.pod_orders, term.valid_until = pod_orders, now + LEASE_S
 
     async def _stand_by(self) -> None:
         look = await self._look(take=False)
@@ -217,6 +225,7 @@ class Leader:
         self._led_last = True
         offset_s = time.time() - time.monotonic()
         state = State.restore(self._records, self.config, SystemRandom(), time.time())
+        state.kubernetes = Kubernetes() if self._kubernetes else None
         self._term = Term(state, offset_s)
         await self._commit(self._term)
         await self._set_serving(True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rollpool.common.limits import BASE_REVISION
-from rollpool.pool_manager.core import dispatchers
+from rollpool.pool_manager.core import dispatchers, pods
 from rollpool.pool_manager.core.pools import SERVING
 from rollpool.pool_manager.core.records import Job, Node, Pool, Replica, Revision
 from rollpool.pool_manager.core.state import State
@@ -100,6 +100,8 @@ def node(state: State, node: Node) -> pb.Node:
 
 def condition(state: State, replica: Replica) -> tuple[pb.ReplicaState.ValueType, str]:
     """A replica's state and the reason for it."""
+    if not replica.node and replica.pod_product is not None and state.kubernetes:
+        return pods.condition(state.kubernetes, replica)
     if not replica.node:
         return pb.REPLICA_STATE_PENDING, state.pending_reasons.get(replica.replica_id, "")
     report = state.report_of(replica)

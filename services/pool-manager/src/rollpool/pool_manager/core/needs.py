@@ -5,7 +5,7 @@ from __future__ import annotations
 import grpc
 
 from rollpool.common.errors import RollpoolError, invalid, not_found
-from rollpool.pool_manager.core import attached, pools
+from rollpool.pool_manager.core import attached, pods, pools
 from rollpool.pool_manager.core.attached import logprobs_name
 from rollpool.pool_manager.core.records import Colocation, Model, Pool, Spec
 from rollpool.pool_manager.core.state import State
@@ -71,6 +71,12 @@ def _check_new_engines(state: State, spec: Spec, model: Model | None) -> None:
 
 def _check_colocation(state: State, colocate: Colocation) -> None:
     node = state.nodes.get(colocate.node)
+    if state.kubernetes and (node is None or pods.is_pod(node)):
+        raise _unmet(
+            "DEVICES_UNAVAILABLE",
+            f"colocate needs a node agent, and {colocate.node!r} is none: a Kubernetes pod owns "
+            "its GPUs and cannot share them. Start `rollpool agent` on the trainer's machine",
+        )
     if node is None:
         raise not_found(
             "NODE_NOT_FOUND",
@@ -107,7 +113,7 @@ def _check_colocation(state: State, colocate: Colocation) -> None:
 
 
 def _can_start_engines(state: State) -> bool:
-    return any(
+    return state.kubernetes is not None or any(
         agent.alive and not agent.attached and state.nodes[name].devices
         for name, agent in state.agents.items()
     )

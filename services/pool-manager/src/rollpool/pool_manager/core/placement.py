@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from rollpool.internal.v1.control_pb2 import AttachedEngine
-from rollpool.pool_manager.core import attached
+from rollpool.pool_manager.core import attached, pods
 from rollpool.pool_manager.core.pools import SERVING, engine_args
 from rollpool.pool_manager.core.records import Colocation, Node, Pool, Replica
 from rollpool.pool_manager.core.state import State
@@ -64,12 +64,16 @@ def place(state: State) -> None:
     reasons: dict[_Demand, str] = {}  # room only shrinks, so a demand that failed would again
     for _, pool, replica in sorted(turns, key=lambda each: each[0]):
         demand = _demand(state, pool, replica)
+        if replica.pod_product is not None and not pods.is_stuck(state, replica):
+            continue
         reasons[demand] = reasons.get(demand) or _place(state, taken, demand, pool, replica)
-        if reasons[demand]:
-            state.pending_reasons[replica.replica_id] = reasons[demand]
-        else:
-            pool.settled = True
+        if not reasons[demand]:
+            pool.settled, replica.pod_product = True, None
             state.observed_of(replica)
+        elif not state.kubernetes or replica.colocated or not demand.startable:
+            state.pending_reasons[replica.replica_id] = reasons[demand]
+        elif replica.pod_product is None:
+            state.pending_reasons[replica.replica_id] = pods.ask(state, pool, replica)
 
 
 def _has_a_spare(state: State, pool: Pool, replica: Replica) -> bool:
@@ -148,7 +152,7 @@ def _place(state: State, taken: _Taken, demand: _Demand, pool: Pool, replica: Re
     engines: list[tuple[str, AttachedEngine]] = []
     rooms: list[tuple[str, str, list[int]]] = []
     for name, node in sorted(state.nodes.items()):
-        if colocate and name != colocate.node:
+        if pods.is_pod(node) or (colocate and name != colocate.node):
             continue
         if closed := _closed(state, node, colocate):
             causes.append(f"node {name} {closed}")
@@ -163,7 +167,7 @@ def _place(state: State, taken: _Taken, demand: _Demand, pool: Pool, replica: Re
             if cause := _device_cause(node, free, demand):
                 causes.append(f"node {name} {cause}")
             else:
-                rooms += [(name, key, value) for key, value in free.items() if pin in ("", key)]
+                rooms += [(name, key, value) for key, value in free.items() if _suits(pin, key)]
     if engines:
         _attach(taken, pool, replica, engines)
     elif rooms:
@@ -212,12 +216,16 @@ def _free(taken: _Taken, node: Node, colocate: Colocation | None) -> dict[str, l
     return free
 
 
+def _suits(pin: str, product: str) -> bool:
+    return pin in ("", product) or pin == pods.product_label(product)
+
+
 def _device_cause(node: Node, free: dict[str, list[int]], demand: _Demand) -> str:
     if not demand.startable:
         return f"cannot start {demand.base_model}, which is an attached engine's name for its model"
-    if demand.pin and all(device.product != demand.pin for device in node.devices):
+    if demand.pin and not any(_suits(demand.pin, device.product) for device in node.devices):
         return f"has no {demand.pin}, which the pool is pinned to (see mix_gpu_products)"
-    most = max((len(value) for key, value in free.items() if demand.pin in ("", key)), default=0)
+    most = max((len(value) for key, value in free.items() if _suits(demand.pin, key)), default=0)
     if most < demand.devices:
         return (
             f"has {most} of its {len(node.devices)} devices free, and a replica needs "

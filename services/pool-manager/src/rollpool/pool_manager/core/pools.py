@@ -135,11 +135,14 @@ def _active(pool: Pool, mode: Mode) -> list[Replica]:
     return [replica for replica in pool.replicas if replica.mode == mode and not replica.draining]
 
 
-def _worth(state: State, replica: Replica) -> tuple[bool, bool, bool, int]:
+def _worth(state: State, replica: Replica) -> tuple[bool, bool, bool, bool, int]:
     """A pool that shrinks gives up the lowest first."""
     report = state.report_of(replica)
     serving = report is not None and report.replica.state in SERVING
-    return replica.colocated, bool(replica.node), serving, report.running_attempts if report else 0
+    pods = state.kubernetes.pods if state.kubernetes else None
+    scheduled = bool(pods and replica.replica_id in pods and pods[replica.replica_id].node)
+    attempts = report.running_attempts if report else 0
+    return replica.colocated, bool(replica.node), serving, scheduled and not replica.node, attempts
 
 
 def _failed_on_other_flags(state: State, pool: Pool, replica: Replica) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rollpool.common.config import Config
-from rollpool.pool_manager.core import dispatchers, holds, jobs, nodes, placement, pools
+from rollpool.pool_manager.core import dispatchers, holds, jobs, nodes, placement, pods, pools
 from rollpool.pool_manager.core.state import State
 
 
@@ -13,6 +13,7 @@ def reconcile(state: State, now: float) -> None:
     nodes.expire(state, now)
     dispatchers.expire(state, now)
     pools.follow_jobs(state, now)
+    pods.follow(state, now)
     placement.vacate(state)
     for pool in state.pools.values():
         pools.follow_engines(state, pool)

@@ -74,7 +74,7 @@ class Job(Struct):
 
 
 class Replica(Struct):
-    """A replica that is wanted. Once it has a node, only `draining` and `max_context` change."""
+    """A replica that is wanted. Its node never changes, but a pod that has crashed is none."""
 
     replica_id: str
     mode: Mode
@@ -85,6 +85,7 @@ class Replica(Struct):
     engine_args: tuple[str, ...] = ()
     draining: bool = False
     max_context: int = 0  # as its engine last said
+    pod_product: str | None = None  # the GPU product that its pod asks for; None without a pod
 
 
 class Pool(Struct):

@@ -44,6 +44,25 @@ class Dispatcher:
     report: control_pb2.WatchViewRequest
 
 
+@dataclass(frozen=True)
+class Pod:
+    """What Kubernetes last said of a pod."""
+
+    node: str = ""  # empty until it is scheduled
+    product: str = ""  # that node's
+    trouble: str = ""  # why it is not scheduled, or does not run
+    ended: bool = False  # it will never run again
+    deleted: bool = False
+
+
+@dataclass
+class Kubernetes:
+    pods: dict[str, Pod] | None = None  # by name; None until they have been listed
+    error: str = ""  # why `pods` may be out of date
+    refusals: dict[str, str] = field(default_factory=dict)  # why a pod was not created, by name
+    ended_at: dict[str, float] = field(default_factory=dict)  # by name
+
+
 @dataclass
 class State:
     config: Config
@@ -60,6 +79,7 @@ class State:
     observed: dict[str, Observed] = field(default_factory=dict)  # by replica id
     pending_reasons: dict[str, str] = field(default_factory=dict)  # by replica id
     dispatchers: dict[int, Dispatcher] = field(default_factory=dict)  # by stream
+    kubernetes: Kubernetes | None = None  # None without that back end
 
     @classmethod
     def restore(

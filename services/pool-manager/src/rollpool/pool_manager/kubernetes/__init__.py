@@ -1,0 +1,1 @@
+"""Runs replicas as pods. What should run is decided in `core.pods`."""
