@@ -14,6 +14,8 @@ _COMMANDS = {
     "demo": ("rollpool.cli.demo", "Start everything, sample a real model, and stop."),
     "up": ("rollpool.cli.up", "Run Redis and the three services on this machine."),
     "status": ("rollpool.cli.status", "Show pools, replicas, revisions, jobs and backlog."),
+    "top": ("rollpool.cli.top", "Show the same, live."),
+    "timeline": ("rollpool.cli.timeline", "Record a step and draw it, a lane for each replica."),
     "sample": ("rollpool.cli.sample", "Sample from a job."),
     "publish": ("rollpool.cli.publish", "Publish a folder of weights as a job's newest revision."),
     "config": ("rollpool.dispatcher.routing.command", "Check a config file."),

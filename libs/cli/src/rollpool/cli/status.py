@@ -25,7 +25,7 @@ from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError
 from rollpool.common.service import credential_flags, flag, pool_manager_flag
 from rollpool.v1 import pool_pb2
-from rollpool.v1.resources_pb2 import Job, Node, Pool, ReplicaMode, ReplicaState, Tuning
+from rollpool.v1.resources_pb2 import Job, Node, Pool, Replica, ReplicaMode, ReplicaState, Tuning
 
 # Someone who asks for the status wants to hear of an outage, not to sit it out.
 _PATIENCE_S = 5.0
@@ -41,6 +41,11 @@ class Snapshot:
     nodes: list[Node] | None  # None for a trainer, who may not see them
     revisions: dict[str, list[Revision]]  # by job id
 
+    def of_job(self, job_id: str) -> Snapshot:
+        jobs = [job for job in self.jobs if job.job_id == job_id]
+        pools = [pool for pool in self.pools if job_id in pool.job_ids]
+        return Snapshot(pools, jobs, None, self.revisions)
+
 
 @click.command("status")
 @pool_manager_flag()
@@ -48,7 +53,7 @@ class Snapshot:
 @credential_flags
 def command(pool_manager: str, credentials: Credentials, as_json: bool) -> None:
     """Show pools, replicas, revisions, jobs and backlog."""
-    snapshot = asyncio.run(take_snapshot(pool_manager, credentials))
+    snapshot = asyncio.run(_look_once(pool_manager, credentials))
     if as_json:
         click.echo(json.dumps(to_json(snapshot), indent=2))
         return
@@ -59,12 +64,20 @@ def command(pool_manager: str, credentials: Credentials, as_json: bool) -> None:
         console.print(part)
 
 
-async def take_snapshot(address: str, credentials: Credentials) -> Snapshot:
+async def _look_once(address: str, credentials: Credentials) -> Snapshot:
     pool_managers = PoolManagers(parse_addresses(address), credentials)
+    try:
+        return await take_snapshot(pool_managers)
+    finally:
+        await pool_managers.close()
 
+
+async def take_snapshot(pool_managers: PoolManagers, patience_s: float = _PATIENCE_S) -> Snapshot:
     async def ask(method: str, **fields: str) -> Any:
         request = getattr(pool_pb2, f"{method}Request")(**fields)
-        return await pool_managers.call(method, request, patience_s=_PATIENCE_S)
+        return await pool_managers.call(
+            method, request, timeout_s=_PATIENCE_S, patience_s=patience_s
+        )
 
     async def revisions(job: Job) -> list[Revision]:
         try:
@@ -83,16 +96,13 @@ async def take_snapshot(address: str, credentials: Credentials) -> Snapshot:
                 raise
             return None
 
-    try:
-        jobs = list((await ask("ListJobs")).jobs)
-        return Snapshot(
-            list((await ask("ListPools")).pools),
-            jobs,
-            await nodes(),
-            {job.job_id: await revisions(job) for job in jobs},
-        )
-    finally:
-        await pool_managers.close()
+    jobs = list((await ask("ListJobs")).jobs)
+    return Snapshot(
+        list((await ask("ListPools")).pools),
+        jobs,
+        await nodes(),
+        {job.job_id: await revisions(job) for job in jobs},
+    )
 
 
 def to_json(snapshot: Snapshot) -> dict[str, Any]:
@@ -131,12 +141,15 @@ def render(snapshot: Snapshot) -> Iterator[RenderableType]:
         yield Text("No nodes: start `rollpool agent`.")
     elif snapshot.nodes:
         yield _table(("Node", "State", "Devices", "Replicas", "Labels"), map(_node, snapshot.nodes))
+    if snapshot.nodes is not None:
+        yield Text()
     if not snapshot.jobs:
         yield Text("No jobs.")
     else:
         rows = (_job(job, snapshot.revisions[job.job_id]) for job in snapshot.jobs)
         yield _table(("Job", "Tuning", "Pool", "Pending", "Revisions, newest last"), rows)
     for pool in snapshot.pools:
+        yield Text()
         yield from _pool(pool)
 
 
@@ -172,7 +185,7 @@ def _pool(pool: Pool) -> Iterator[RenderableType]:
         ("Replica", "Node", "Mode", "State", "Weights", "Running", "Waiting", "KV"),
         (
             (
-                replica.replica_id,
+                _short_id(replica),
                 f"{replica.node} {list(replica.devices)}" if replica.devices else replica.node,
                 _word(ReplicaMode.Name(replica.mode)),
                 _word(ReplicaState.Name(replica.state)),
@@ -186,7 +199,7 @@ def _pool(pool: Pool) -> Iterator[RenderableType]:
     )
     for replica in pool.replicas:
         if replica.reason:
-            yield Text(text.printable(f"  {replica.replica_id}: {replica.reason}"))
+            yield Text(text.printable(f"  {_short_id(replica)}: {replica.reason}"))
     for each in pool.admission:
         known = each.HasField("capacity_tokens_per_s")
         capacity = f"{each.capacity_tokens_per_s:,.0f} tokens/s" if known else "unknown"
@@ -201,12 +214,17 @@ def _pool(pool: Pool) -> Iterator[RenderableType]:
         )
 
 
+def _short_id(replica: Replica) -> str:
+    """Under its pool's heading the rest of its id says nothing, and would not fit 80 columns."""
+    return replica.replica_id.removeprefix(f"{replica.pool_id}-")
+
+
 def _word(enum_name: str) -> str:
     return enum_name.rpartition("_")[2].lower()
 
 
 def _table(headings: Iterable[str], rows: Iterable[tuple[object, ...]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
