@@ -14,9 +14,13 @@ def job(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "traced":
             patch.setenv("OTEL_TRACES_EXPORTER", "console")
+            patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
         flags = ["--max-num-seqs=8"]
         with start_stack(tmp_path_factory.mktemp("stack"), engine_args=flags) as stack:
             yield workload.create_job(stack.client())
+            if request.param == "traced":
+                wait_until(lambda: "SamplingService/Cancel" in stack.dispatcher.output())
+                wait_until(lambda: '"rollpool.end": "' in stack.agent.output())
 
 
 def assert_one_outcome_each(job, futures):

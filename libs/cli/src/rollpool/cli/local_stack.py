@@ -18,6 +18,7 @@ import grpc
 from rollpool.cli import redis_server
 from rollpool.cli.child import Child, free_port
 from rollpool.common.errors import RollpoolError, invalid
+from rollpool.common.metrics import split_listen
 
 ANY_PORT = "127.0.0.1:0"
 # The shortest limit on a Unix socket's path is macOS's.
@@ -42,6 +43,8 @@ class Settings:
     allow_paths: tuple[Path, ...] = ()
     listen: str = ANY_PORT
     dispatcher_listen: str = ANY_PORT
+    metrics_listen: str | None = None
+    log_format: str = "text"
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ def run_stack(settings: Settings) -> Iterator[LocalStack]:
             module = f"rollpool.{name.replace('-', '_')}"
             # -P keeps a script in the working folder from standing in for a library.
             python = [sys.executable, "-P", "-m", module]
-            return start(name, [*python, "--listen", _fix_port(listen), *flags])
+            telemetry = _telemetry_flags(settings, name)
+            return start(name, [*python, "--listen", _fix_port(listen), *flags, *telemetry])
 
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -120,6 +124,14 @@ def _store_flags(settings: Settings) -> list[str]:
     flags = [f"--weights-dir={settings.weights_dir or settings.data_dir / 'weights'}"]
     flags += [f"--allow-path={path}" for path in settings.allow_paths]
     return [*flags, f"--config={settings.config}"] if settings.config else flags
+
+
+def _telemetry_flags(settings: Settings, service: str) -> list[str]:
+    listen = ""  # which also overrides the variable, since three cannot share a port
+    if settings.metrics_listen:
+        host, port = split_listen(settings.metrics_listen)
+        listen = f"{host}:{port and port + ('pool-manager', 'dispatcher', 'agent').index(service)}"
+    return [f"--log-format={settings.log_format}", f"--metrics-listen={listen}"]
 
 
 def _engine_flags(settings: Settings) -> list[str]:

@@ -16,9 +16,18 @@ from rollpool.cli.child import Child
 from rollpool.cli.local_stack import Settings, run_stack
 from rollpool.common.access import Access
 from rollpool.common.errors import RollpoolError, invalid
-from rollpool.common.service import access_flags, flag
+from rollpool.common.service import access_flags, flag, log_format_flag
 
-_ACCESS_FLAGS = ("token", "tls_ca", "tls_cert", "tls_key", "tokens_file", "mutual_tls", "insecure")
+_ACCESS_FLAGS = (
+    "token",
+    "tls_ca",
+    "tls_cert",
+    "tls_key",
+    "tls_server_name",
+    "tokens_file",
+    "mutual_tls",
+    "insecure",
+)
 _POLL_S = 0.2
 _FIRST_RESTART_S = 0.25
 _LONGEST_RESTART_S = 30.0
@@ -93,6 +102,12 @@ class _Restarts:
     help="Published folders and model folders must lie under one of these. Repeatable, and "
     "required off loopback.",
 )
+@flag(
+    "--metrics-listen",
+    metavar="HOST:PORT",
+    help="Serve the pool-manager's metrics here, the dispatcher's and the agent's on the next two.",
+)
+@log_format_flag()
 @engine_flags
 @access_flags
 def command(data_dir: Path | None, access: Access, **flags: Any) -> None:

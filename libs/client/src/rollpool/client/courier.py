@@ -25,6 +25,8 @@ from rollpool.client.ledger import Ledger
 from rollpool.client.outbox import MAX_BATCH_REQUESTS, Entry, deadline_s
 from rollpool.client.peers import Tasks, can_retry, client_closed, retry_delay_s
 from rollpool.client.resources import RequestStatus, read_status
+from rollpool.client.spans import trace_request
+from rollpool.common import tracing
 from rollpool.common.errors import RollpoolError, from_proto, unavailable
 from rollpool.common.pacing import gather_more
 from rollpool.v1 import sampling_pb2 as pb
@@ -49,6 +51,7 @@ class Courier:
         self.call = functools.partial(dispatchers.call, job.pool_id)
         self.ledger = Ledger()
         self.job: dict[str, Any] = {"job_id": job.job_id, "job_uid": job.uid}
+        self._tracer = tracing.tracer()
         self._tasks = Tasks()
         self._id_prefix = os.urandom(10).hex()
         self._ids = itertools.count()
@@ -68,6 +71,8 @@ class Courier:
         if own_id:
             request.request_id = f"{self._id_prefix}-{next(self._ids):x}"
         future = SampleFuture(request.request_id, self)
+        if self._tracer:
+            trace_request(self._tracer, request, future)
         return Entry(request, future, own_id, time.monotonic() + deadline_s(request))
 
     def submit(self, request: pb.SampleRequest) -> SampleFuture:

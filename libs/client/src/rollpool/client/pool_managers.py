@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from rollpool.client.peers import Peers, can_retry, retry_delay_s
+from rollpool.common import tracing
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError, invalid, unavailable
 from rollpool.v1.pool_pb2_grpc import PoolServiceStub
@@ -40,6 +41,7 @@ class PoolManagers:
         self._peers: Peers[Any] = Peers("pool-manager", credentials, PoolServiceStub, lambda: None)
         self._peers.set_addresses(addresses)
         self._last_good = ""
+        self._tracer = tracing.tracer()
 
     async def call(
         self,
@@ -52,10 +54,10 @@ class PoolManagers:
         """Gives each try `timeout_s`, and tries again for `patience_s` after the first failure."""
         if not self._last_good:
             await self._first_contact()
-        give_up_at = None
+        give_up_at, metadata = None, self._tracer.metadata() if self._tracer else None
         for failures in itertools.count():
             peer = self._peers.choose(self._last_good)
-            call = getattr(peer.stub, method)(request, timeout=timeout_s)
+            call = getattr(peer.stub, method)(request, timeout=timeout_s, metadata=metadata)
             try:
                 with self._peers.guard(peer, call):
                     answer = await call

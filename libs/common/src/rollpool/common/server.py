@@ -15,6 +15,8 @@ from grpc_reflection.v1alpha import reflection
 from rollpool.common.access import OPEN, Access, current_caller
 from rollpool.common.channels import KEEPALIVE_MS, TRANSPORT_OPTIONS
 from rollpool.common.errors import RollpoolError, invalid, to_status
+from rollpool.common.service import F, flag
+from rollpool.common.tracing import server_interceptors
 
 # By default gRPC starts to cancel calls once 1,000 await a handler.
 _MAX_WAITING_CALLS = 200_000
@@ -30,30 +32,36 @@ _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),
 )
 
+# The name to check for a process that answers, even if it stands by.
+_LIVE = "live"
+
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+def health_flag() -> Callable[[F], F]:
+    return flag(
+        "--health-listen",
+        metavar="HOST:PORT",
+        help="Also answer health checks here, without TLS, as a kubelet's probes need.",
+    )
 
 
 class Server:
     """Binds when it is made, so that `address` is known before anything is served."""
 
-    def __init__(self, listen: str, access: Access = OPEN) -> None:
-        host, _, port = listen.rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535:
-            raise invalid(f"--listen must be HOST:PORT, not {listen!r}")
+    def __init__(
+        self, listen: str, access: Access = OPEN, health_listen: str | None = None
+    ) -> None:
+        host = _host_of("--listen", listen)
         access.check_listen(host)
         self._access = access
-        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
-        try:
-            if access.credentials.tls_cert:
-                tls = access.credentials.for_server(mutual=access.mutual_tls)
-                bound_port = self._server.add_secure_port(listen, tls)
-            else:
-                bound_port = self._server.add_insecure_port(listen)
-        except RuntimeError:
-            raise invalid(
-                f"cannot listen on {listen}: the port is taken or the host is not this machine's",
-                "ADDRESS_IN_USE",
-            ) from None
+        self._server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=server_interceptors())
+        bound_port = _bind(self._server, listen, access)
+        self._servers = [self._server]
+        if health_listen:
+            _host_of("--health-listen", health_listen)
+            self._servers.append(grpc.aio.server(options=_SERVER_OPTIONS))
+            _bind(self._servers[-1], health_listen, OPEN)
         if host in ("0.0.0.0", "[::]"):
             host = socket.gethostname()
         self.address = f"{host}:{bound_port}"  # where others reach it, unless --advertise says
@@ -66,10 +74,12 @@ class Server:
         self._names.append(name)
 
     async def start(self) -> None:
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(self._names, self._server)
         await self.set_serving(True)
-        await self._server.start()
+        await self._health.set(_LIVE, health_pb2.HealthCheckResponse.SERVING)
+        for server in self._servers:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            await server.start()
 
     async def set_serving(self, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
@@ -78,7 +88,28 @@ class Server:
 
     async def stop(self, grace_s: float = 0.5) -> None:
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(grace_s)
+        for server in self._servers:
+            await server.stop(grace_s)
+
+
+def _host_of(flag_name: str, address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise invalid(f"{flag_name} must be HOST:PORT, not {address!r}")
+    return host
+
+
+def _bind(server: grpc.aio.Server, listen: str, access: Access) -> int:
+    try:
+        if access.credentials.tls_cert:
+            tls = access.credentials.for_server(mutual=access.mutual_tls)
+            return server.add_secure_port(listen, tls)
+        return server.add_insecure_port(listen)
+    except RuntimeError:
+        raise invalid(
+            f"cannot listen on {listen}: the port is taken or the host is not this machine's",
+            "ADDRESS_IN_USE",
+        ) from None
 
 
 def metadata_value(context: Context, key: str) -> str:

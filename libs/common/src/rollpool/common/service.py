@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import logging
 import signal
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import click
 import uvloop
 
+from rollpool.common import logs, tracing
 from rollpool.common.access import Access, read_tokens
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError
@@ -74,10 +74,14 @@ def credential_flags(command: Callable[..., None]) -> Callable[..., None]:
     @_file_flag("--tls-ca", "Call over TLS, trusting certificates signed by this one (PEM).")
     @_file_flag("--tls-cert", "This side's own certificate (PEM).")
     @_file_flag("--tls-key", "The key of --tls-cert (PEM).")
+    @flag("--tls-server-name", default="", help="The name that services' certificates must have.")
     @functools.wraps(command)
-    def collect(token: str, tls_ca: Path, tls_cert: Path, tls_key: Path, **others: Any) -> None:
+    def collect(
+        token: str, tls_ca: Path, tls_cert: Path, tls_key: Path, tls_server_name: str, **others: Any
+    ) -> None:
         try:
-            command(credentials=Credentials(token.strip(), tls_ca, tls_cert, tls_key), **others)
+            credentials = Credentials(token.strip(), tls_ca, tls_cert, tls_key, tls_server_name)
+            command(credentials=credentials, **others)
         except RollpoolError as error:
             raise click.ClickException(error.message) from None
 
@@ -101,6 +105,32 @@ def access_flags(command: Callable[..., None]) -> Callable[..., None]:
     return collect
 
 
+def log_format_flag() -> Callable[[F], F]:
+    return flag(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        help="How to write the log, on standard error.",
+    )
+
+
+def telemetry_flags(service: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Sets up the service's logs and traces, and gives its command `metrics_listen`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @flag("--metrics-listen", metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+        @log_format_flag()
+        @functools.wraps(command)
+        def set_up(log_format: str, **others: Any) -> None:
+            logs.configure(log_format, service)
+            tracing.name_service(service)
+            command(**others)
+
+        return set_up
+
+    return decorate
+
+
 def announce(service: str, address: str) -> None:
     """Prints the one line of standard output, which whoever started the service waits for."""
     print(f"{service} listening on {address}", flush=True)
@@ -108,8 +138,6 @@ def announce(service: str, address: str) -> None:
 
 def run_service(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Runs `main` on uvloop. SIGINT or SIGTERM cancels it once, so that it can clean up."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
-    logging.getLogger("httpx").setLevel(logging.WARNING)
 
     async def until_signal() -> None:
         task = asyncio.create_task(main())

@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import gc
 import uuid
+from typing import Any
 
 import click
 
 from rollpool.common import service
 from rollpool.common.access import Access
+from rollpool.common.metrics import serve_metrics
 from rollpool.common.redis_client import open_redis, wait_for_redis
-from rollpool.common.server import Server
+from rollpool.common.server import Server, health_flag
 from rollpool.dispatcher.cluster import Cluster
 from rollpool.dispatcher.intake import Intake
+from rollpool.dispatcher.metrics import collect
 from rollpool.dispatcher.readers import Readers
 from rollpool.dispatcher.results import Results
 from rollpool.dispatcher.service import SamplingService
@@ -26,22 +29,28 @@ _YOUNG_OBJECTS = 50_000
 
 @click.command("dispatcher")
 @service.listen_flag(7401)
+@health_flag()
 @service.advertise_flag()
 @service.redis_flag()
 @service.pool_manager_flag()
+@service.telemetry_flags("dispatcher")
 @service.access_flags
-def command(
-    listen: str, advertise: str | None, redis_url: str, pool_manager: str, access: Access
-) -> None:
+def command(**flags: Any) -> None:
     """Accept requests and send their sequences to replicas."""
-    pool_managers = [address.strip() for address in pool_manager.split(",")]
-    service.run_service(lambda: _serve(listen, advertise, redis_url, pool_managers, access))
+    service.run_service(lambda: _serve(**flags))
 
 
 async def _serve(
-    listen: str, advertise: str | None, redis_url: str, pool_managers: list[str], access: Access
+    listen: str,
+    health_listen: str | None,
+    advertise: str | None,
+    redis_url: str,
+    pool_manager: str,
+    metrics_listen: str | None,
+    access: Access,
 ) -> None:
-    server = Server(listen, access)
+    pool_managers = [address.strip() for address in pool_manager.split(",")]
+    server = Server(listen, access, health_listen)
     address, holder = advertise or server.address, uuid.uuid4().hex
     redis = open_redis(redis_url, access.credentials)
     await wait_for_redis(redis)
@@ -51,6 +60,7 @@ async def _serve(
     intake, results = Intake(redis, store, cluster), Results(redis, store, holder)
     readers = Readers(redis, cluster, results, holder, address)
     cluster.activity = readers.activity
+    serve_metrics(metrics_listen, lambda: collect(readers.reading, intake.refusals))
     await cluster.load()
     server.add(
         "rollpool.v1.SamplingService",

@@ -11,6 +11,7 @@ import contextlib
 import random
 import time
 
+from rollpool.common import tracing
 from rollpool.common.config import ModelConfig
 from rollpool.common.limits import MIB
 from rollpool.dispatcher.agent_link import AgentLink
@@ -18,8 +19,10 @@ from rollpool.dispatcher.cluster import Cluster
 from rollpool.dispatcher.core.jobs import ended_job_error
 from rollpool.dispatcher.core.outbox import Outcome
 from rollpool.dispatcher.core.pool import TICK_S, PoolCore
+from rollpool.dispatcher.incidents import log_incidents
 from rollpool.dispatcher.results import Results
 from rollpool.dispatcher.store.stream import READ_COUNT, PoolStream
+from rollpool.dispatcher.traces import Traces
 from rollpool.internal.v1.control_pb2 import PoolActivity, PoolView
 from rollpool.internal.v1.stream_pb2 import Cancellation
 from rollpool.internal.v1.work_pb2 import Open
@@ -44,6 +47,8 @@ class Reader:
         self._decision_due, self._save_due = asyncio.Event(), asyncio.Event()
         self._renewal_due, self._view_due = asyncio.Event(), asyncio.Event()
         self.core = PoolCore(*self._view(), random.Random())
+        tracer = tracing.tracer()
+        self._traces = tracer and Traces(tracer, stream.pool_id, time.time())
 
     async def run(self) -> None:
         """Ends only by an exception group, with LeaseLost, Retired or an error of Redis."""
@@ -59,6 +64,8 @@ class Reader:
                     self._follow,
                 ):
                     self._tasks.create_task(loop())
+                tally = self.core.outbox.tally
+                self._tasks.create_task(log_incidents(self._stream.pool_id, tally, self._cluster))
         finally:
             self._cluster.listeners.remove(self._view_due.set)
 
@@ -109,7 +116,9 @@ class Reader:
         while True:
             await self._decision_due.wait()
             self._decision_due.clear()
-            self.core.decide(time.time())
+            self.core.decide(now_s := time.time())
+            if self._traces:
+                self._traces.on_decided(now_s, self.core.ledger.queue.lanes())
             for address in outbox.urgent & self._links.keys():
                 self._links[address][0].due.set()
             if outbox.outcomes or outbox.chunks:
@@ -138,6 +147,8 @@ class Reader:
                 for position, (request, result) in enumerate(batch):
                     first = None if position in late else result
                     self._results.on_saved(request.job.uid, request.request_id, first)
+                if self._traces:
+                    self._traces.on_saved(time.time(), batch)
                 self.core.on_saved(batch)
             if outbox.outcomes:
                 self._save_due.set()

@@ -36,13 +36,16 @@ class Call:
     top_logprobs: int
     prefill_only: bool
     scored_prompt: array[int] | None  # set if the answer must have prompt logprobs
+    traceparent: str = ""
 
 
 class Prompt:
     """What the attempts of one Start share, worked out once."""
 
     def __init__(self, start: Start) -> None:
-        self._params = params = SampleRequest.FromString(start.request).params
+        request = SampleRequest.FromString(start.request)
+        self._params = params = request.params
+        self._traceparent = request.traceparent
         packed = Packed.FromString(start.request).token_ids
         self._ids = array("I", packed)
         ids = self._ids.tolist()
@@ -125,6 +128,7 @@ class Prompt:
             params.top_logprobs,
             attempt.prefill_only,
             self._ids if scored else None,
+            self._traceparent,
         )
 
     def _budget(self, prior_count: int, max_context: int) -> int:

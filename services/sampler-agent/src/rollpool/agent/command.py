@@ -17,12 +17,15 @@ import click
 from rollpool.agent.control import EngineAccess
 from rollpool.agent.devices import find_devices
 from rollpool.agent.launch import Launcher, choose_engine
+from rollpool.agent.metrics import collect
 from rollpool.agent.node import Node
 from rollpool.agent.services import SamplerService, WorkService
+from rollpool.agent.supervisor import end_tasks
 from rollpool.agent.sync import sync_forever
 from rollpool.common.access import Access
 from rollpool.common.errors import invalid
-from rollpool.common.server import Server
+from rollpool.common.metrics import serve_metrics
+from rollpool.common.server import Server, health_flag
 from rollpool.common.service import (
     F,
     access_flags,
@@ -32,6 +35,7 @@ from rollpool.common.service import (
     listen_flag,
     pool_manager_flag,
     run_service,
+    telemetry_flags,
 )
 from rollpool.internal.v1.work_pb2_grpc import add_WorkServiceServicer_to_server
 from rollpool.v1 import resources_pb2
@@ -81,6 +85,7 @@ def engine_flags(function: F) -> F:
 
 @click.command("agent")
 @listen_flag(7402)
+@health_flag()
 @advertise_flag()
 @pool_manager_flag()
 @flag("--node", metavar="NAME", help="This node's name; by default its host name.")
@@ -102,6 +107,7 @@ def engine_flags(function: F) -> F:
     default=120.0,
     help="Restart an engine that has work and makes no token for this long.",
 )
+@telemetry_flags("agent")
 @access_flags
 def command(**flags: Any) -> None:
     """Run the engines of one node."""
@@ -111,6 +117,7 @@ def command(**flags: Any) -> None:
 async def _serve(
     *,
     listen: str,
+    health_listen: str | None,
     advertise: str | None,
     pool_manager: str,
     node: str | None,
@@ -123,6 +130,7 @@ async def _serve(
     stall_timeout_s: float,
     engine_api_key: str,
     access: Access,
+    metrics_listen: str | None,
 ) -> None:
     pool_managers = [each.strip() for each in pool_manager.split(",") if each.strip()]
     if not pool_managers:
@@ -137,7 +145,7 @@ async def _serve(
     if log_dir:
         _make_log_dir(log_dir)
 
-    server = Server(listen, access)
+    server = Server(listen, access, health_listen)
     identity.address = advertise or server.address
     launcher = None
     if not urls:
@@ -145,6 +153,7 @@ async def _serve(
         launcher = Launcher(*choose_engine(engine), slots, engine_args, host, log_dir)
     engine_access = EngineAccess.of(urls, access.credentials, engine_api_key.strip())
     state = Node(identity, launcher, urls, engine_access, stall_timeout_s)
+    serve_metrics(metrics_listen, lambda: collect(state))
     server.add(
         "rollpool.internal.v1.WorkService", add_WorkServiceServicer_to_server, WorkService(state)
     )
@@ -165,9 +174,7 @@ async def _serve(
     finally:
         # The readers and the pool-manager hear of the last tokens and the departure first.
         await state.leave()
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        await end_tasks(tasks)
         await server.stop()
 
 

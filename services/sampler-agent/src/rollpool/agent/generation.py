@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import aiohttp
 
@@ -17,7 +17,12 @@ from rollpool.agent.answers import Answer, News, error_text, failure
 from rollpool.agent.calls import Call
 from rollpool.agent.control import EngineAccess
 from rollpool.agent.ledger import Ledger, Record
+from rollpool.common import tracing
+from rollpool.common.logs import fields
 from rollpool.internal.v1 import work_pb2 as work
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +55,14 @@ class Connections:
         self.pooled = session(keepalive_timeout=KEEPALIVE_S)
         self.fresh = session(force_close=True)
 
-    async def post(self, url: str, body: bytes) -> aiohttp.ClientResponse:
+    async def post(self, url: str, body: bytes, traceparent: str = "") -> aiohttp.ClientResponse:
+        headers = {**_JSON, "traceparent": traceparent} if traceparent else _JSON
         try:
-            return await self.pooled.post(url, data=body, headers=_JSON)
+            return await self.pooled.post(url, data=body, headers=headers)
         except aiohttp.ClientConnectorError:
             raise
         except _BROKEN:  # the engine may have closed that connection while it lay in the pool
-            return await self.fresh.post(url, data=body, headers=_JSON)
+            return await self.fresh.post(url, data=body, headers=headers)
 
     async def metrics(self, url: str) -> bytes:
         """Empty if the engine gives none in time."""
@@ -76,6 +82,7 @@ class _Run:
     request_id: str
     answer: Answer
     task: asyncio.Task[None]
+    span: Span | None
 
 
 class Generation:
@@ -94,6 +101,7 @@ class Generation:
         self._ledger = ledger
         self._on_unused = on_unused
         self._on_fault = on_fault
+        self._tracer = tracing.tracer()
         self._runs: dict[Record, _Run] = {}
         self._to_abort: set[Record] = set()
         self._aborts: set[asyncio.Task[None]] = set()
@@ -102,8 +110,14 @@ class Generation:
         return len(self._runs)
 
     def start(self, record: Record, call: Call, answer: Answer) -> None:
-        task = asyncio.create_task(self._run(record, call, answer))
-        self._runs[record] = _Run(call.request_id, answer, task)
+        span, traceparent = None, ""
+        if self._tracer and tracing.is_sampled(call.traceparent):
+            attempt = record.attempt
+            ids: tracing.Attributes = {"replica_id": attempt.replica_id, "sequence": attempt.index}
+            span = self._tracer.start("engine call", call.traceparent, ids)
+            traceparent = self._tracer.traceparent(span)
+        task = asyncio.create_task(self._run(record, call, answer, traceparent))
+        self._runs[record] = _Run(call.request_id, answer, task, span)
         self.in_use[record.attempt.digest] += 1
 
     def stop(self, record: Record) -> None:
@@ -131,20 +145,24 @@ class Generation:
             self.cut(record, end, error)
 
     def _end(self, record: Record, news: News) -> None:
-        if self._runs.pop(record, None) is None:
+        if (run := self._runs.pop(record, None)) is None:
             return
         self._ledger.note(record, news)
+        if run.span and self._tracer:
+            end = work.AttemptEnd.Name(news.end).removeprefix("ATTEMPT_END_").lower()
+            facts: tracing.Attributes = {"end": end, "output_tokens": record.token_count}
+            self._tracer.end(run.span, facts, end if news.error else "")
         digest = record.attempt.digest
         self.in_use[digest] -= 1
         if not self.in_use[digest]:
             del self.in_use[digest]
             self._on_unused()
 
-    async def _run(self, record: Record, call: Call, answer: Answer) -> None:
+    async def _run(self, record: Record, call: Call, answer: Answer, traceparent: str) -> None:
         end, error = work.ATTEMPT_END_FAILED, "the engine's answer ended with no finish reason"
         try:
             url = f"{self.url}/inference/v1/generate"
-            async with await self._connections.post(url, call.body) as response:
+            async with await self._connections.post(url, call.body, traceparent) as response:
                 if response.status != 200:
                     text = error_text(await response.read())
                     self._end(record, failure(response.status, text))
@@ -160,7 +178,8 @@ class Generation:
             if getattr(broken, "errno", None) == errno.ECONNREFUSED:
                 self._on_fault(end, "the engine takes no connections")
         except Exception as unexpected:  # one odd answer must not leave its attempt hanging
-            log.exception("cannot read an engine's answer")
+            ids = fields(replica_id=record.attempt.replica_id)
+            log.exception("cannot read an engine's answer", extra=ids)
             error = f"unreadable answer: {unexpected!r}"
         if record in self._runs:
             self._end(record, answer.cut_short(end, error))

@@ -15,6 +15,7 @@ from rollpool.agent.launch import Launcher
 from rollpool.agent.pool import Pool
 from rollpool.agent.replica import Replica
 from rollpool.agent.supervisor import Equipment, Supervisor
+from rollpool.common.logs import fields
 from rollpool.internal.v1.control_pb2 import Assignment, AttachedEngine, SyncNodeRequest
 from rollpool.v1 import resources_pb2 as resources
 
@@ -127,8 +128,9 @@ class Node:
         )
 
     def _add(self, assignment: Assignment) -> None:
+        ids = fields(pool_id=assignment.pool_id, replica_id=assignment.replica_id)
         if assignment.engine_url and assignment.engine_url not in self._attached:
-            log.warning("replica %r needs an engine that is not given", assignment.replica_id)
+            log.warning("a replica needs an engine that is not given", extra=ids)
             return
         pool, launcher = self.pools[assignment.pool_id], self._equipment.launcher
         identity = resources.Replica(
@@ -152,7 +154,7 @@ class Node:
             if task.cancelled():
                 return
             if error := task.exception():  # the next tick adds it again
-                log.error("replica %r cannot run: %r", assignment.replica_id, error)
+                log.error("a replica cannot run: %r", error, extra=ids)
             else:
                 self._reconcile()
 

@@ -40,6 +40,8 @@ class Replica:
         self.load: tuple[resources.ReplicaLoad, float] | None = None  # and when it was read
         self.fault = ""  # why its engine must be given up, if it must
         self.removed = False
+        self.restarts = 0
+        self.switches, self.switching_s = 0, 0.0  # weights that have loaded, and in what time
         self.stirred = asyncio.Event()  # tells its supervisor to look again
         self.on_change = on_change
         self._ledger = ledger

@@ -30,6 +30,7 @@ from rollpool.agent.loader import Loader, NeedsRestart
 from rollpool.agent.process import EngineProcess
 from rollpool.agent.profile import Profile
 from rollpool.agent.replica import Replica
+from rollpool.common.logs import fields
 from rollpool.internal.v1.work_pb2 import ATTEMPT_END_LOST, ATTEMPT_END_SPOILED
 from rollpool.v1 import resources_pb2 as resources
 
@@ -68,6 +69,7 @@ class Supervisor:
         self._replica = replica
         self._equipment = equipment
         self._on_load = on_load
+        self._ids = fields(pool_id=replica.identity.pool_id, replica_id=replica.identity.replica_id)
         self._attached = bool(replica.assignment.engine_url)
         self._process: EngineProcess | None = None
         self._joined_at: float | None = None
@@ -84,7 +86,8 @@ class Supervisor:
                     continue
                 await self._one_life(Path(scratch))
                 if replica.fault and not replica.removed:
-                    log.warning("replica %r: %s", replica.assignment.replica_id, replica.fault)
+                    log.warning("an engine failed: %s", replica.fault, extra=self._ids)
+                    replica.restarts += 1
                     served_s = time.monotonic() - self._joined_at if self._joined_at else 0.0
                     await self._until(
                         lambda: replica.assignment.asleep and not self._attached,
@@ -115,11 +118,11 @@ class Supervisor:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         except NeedsRestart:
-            log.info("replica %r restarts on its base weights", replica.assignment.replica_id)
+            log.info("an engine restarts on its base weights", extra=self._ids)
         except (EngineLost, EngineError) as error:
             replica.distrust(ATTEMPT_END_LOST, str(error))
         except Exception as error:  # one replica's surprise must not take down the node
-            log.exception("replica %r", replica.assignment.replica_id)
+            log.exception("cannot supervise an engine", extra=self._ids)
             replica.distrust(ATTEMPT_END_LOST, f"the agent failed: {error!r}")
         finally:
             await end_tasks(tasks)
@@ -250,13 +253,14 @@ class Supervisor:
         if step.action == "reload":
             self._replica.new_load()
         self._show_holdings()
+        began_s = time.monotonic()
         try:
             await loader.take(step)
         except asyncio.CancelledError:
             holdings.failed(step, "the engine died while loading them", time.monotonic())
             raise
         except EngineError as error:
-            log.warning("replica %r: %s", self._replica.assignment.replica_id, error)
+            log.warning("cannot change weights: %s", error, extra=self._ids)
             holdings.failed(step, str(error), time.monotonic())
             # With no answer the load may still be going on, and after the base there is nothing.
             if step.action == "reload" and (step.digest == BASE or isinstance(error, EngineSilent)):
@@ -264,6 +268,9 @@ class Supervisor:
         else:
             if not self._replica.fault:
                 holdings.done(step)
+            if step.action != "drop":
+                self._replica.switches += 1
+                self._replica.switching_s += time.monotonic() - began_s
         return self._show_holdings()
 
     async def _sleep(self, loader: Loader) -> None:
