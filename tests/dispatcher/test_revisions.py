@@ -166,3 +166,17 @@ def test_the_requests_of_an_ended_job_fail_at_once():
         "queued": "JOB_DELETED",
     }
     assert [sent.request_id for sent in pool.running.values()] == ["other"]
+
+
+def test_a_follower_accepted_after_a_rewind_never_runs_on_the_abandoned_weights():
+    pool = Pool()
+    pool.publish("abandoned")
+    pool.load()
+    del pool.job().revisions[-1]  # the catalog has the rewind, and the reader's view does not yet
+    pool.job().rewinds += 1
+    pool.submit("follower", follow_latest=True)
+    pool.show_view()
+    assert [sent.attempt.digest for sent in pool.history] == [""]
+    assert not pool.stopped
+    pool.answer(pool.of("follower")[0], 4)
+    assert spans(pool.results["follower"].sequences[0]) == [("base", 0, 4)]

@@ -81,7 +81,8 @@ class Pool:
             deadline_unix_ms=int((self.now_s + deadline_s) * 1000),
         )
         number = next(r.number for r in self.job(job).revisions if r.name == revision)
-        item = StreamEntry(f"entry-{request_id}", entry, revision, number, False)
+        rewinds = self.job(job).rewinds
+        item = StreamEntry(f"entry-{request_id}", entry, revision, number, False, rewinds)
         self.entries[request_id] = item
         self.core.on_entry(self.now_s, item)
         self.settle()

@@ -102,8 +102,8 @@ class PoolStream:
                 entries.append((entry_id, Cancellation.FromString(fields[b"x"])))
                 continue
             entry, revision = Entry.FromString(fields[b"e"]), fields[b"r"].decode()
-            cancelled = fields[b"c"] == b"1"
-            item = StreamEntry(entry_id, entry, revision, int(fields[b"v"]), cancelled)
+            cancelled, rewinds = fields[b"c"] == b"1", int(fields[b"w"])
+            item = StreamEntry(entry_id, entry, revision, int(fields[b"v"]), cancelled, rewinds)
             entries.append((entry_id, item))
         return entries
 
