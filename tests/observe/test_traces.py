@@ -16,7 +16,7 @@ from tests.support import models, workload
 from tests.support.stack import start_stack
 from tests.support.waiting import wait_until
 
-LOAD_S = 0.5
+LOAD_S = 2  # long enough for a request to arrive meanwhile
 TRAINER = """
 import sys
 from opentelemetry import trace

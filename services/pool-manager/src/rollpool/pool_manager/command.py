@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import importlib.util
+import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import click
@@ -14,8 +16,9 @@ import click
 from rollpool.common.access import Access, is_loopback
 from rollpool.common.config import load_config
 from rollpool.common.errors import invalid
+from rollpool.common.metrics import serve_metrics
 from rollpool.common.redis_client import open_redis, wait_for_redis
-from rollpool.common.server import Server
+from rollpool.common.server import Server, health_flag
 from rollpool.common.service import (
     access_flags,
     announce,
@@ -23,11 +26,13 @@ from rollpool.common.service import (
     listen_flag,
     redis_flag,
     run_service,
+    telemetry_flags,
 )
 from rollpool.internal.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rollpool.pool_manager.config_watch import watch_config
 from rollpool.pool_manager.control_service import ControlService
 from rollpool.pool_manager.leader import Leader
+from rollpool.pool_manager.metrics import collect
 from rollpool.pool_manager.permissions import AllowedPaths
 from rollpool.pool_manager.pool_service import PoolService
 from rollpool.pool_manager.publishing import Publisher
@@ -35,9 +40,13 @@ from rollpool.pool_manager.redis_state import RedisState
 from rollpool.pool_manager.weights.store import WeightsStore
 from rollpool.v1.pool_pb2_grpc import add_PoolServiceServicer_to_server
 
+if TYPE_CHECKING:
+    from rollpool.pool_manager.kubernetes.backend import Backend
+
 
 @click.command("pool-manager")
 @listen_flag(7400)
+@health_flag()
 @redis_flag()
 @flag(
     "--config",
@@ -62,6 +71,22 @@ from rollpool.v1.pool_pb2_grpc import add_PoolServiceServicer_to_server
     help="Published folders and model folders must lie under one of these, links resolved. "
     "Repeatable, and required off loopback.",
 )
+@flag(
+    "--kubernetes-namespace",
+    metavar="NAME",
+    help="Run a replica that fits on no node agent as a pod in this namespace.",
+)
+@flag(
+    "--kubernetes-owner",
+    metavar="NAME",
+    help="A ConfigMap there. Its name marks this deployment's pods, and they go when it does.",
+)
+@flag(
+    "--kubernetes-pod-template",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The pod to start from, in YAML. Its first container is the agent.",
+)
+@telemetry_flags("pool-manager")
 @access_flags
 def command(**settings: Any) -> None:
     """Own jobs, revisions, pools and placement. Further ones on the same Redis stand by."""
@@ -75,6 +100,11 @@ async def _serve(
     weights_dir: Path | None,
     allow_paths: tuple[Path, ...],
     access: Access,
+    metrics_listen: str | None,
+    health_listen: str | None,
+    kubernetes_namespace: str | None,
+    kubernetes_owner: str | None,
+    kubernetes_pod_template: Path | None,
 ) -> None:
     host = listen.rpartition(":")[0]
     if host and not is_loopback(host) and not allow_paths:
@@ -86,8 +116,10 @@ async def _serve(
     config = load_config(config_path)
     redis = open_redis(redis_url, access.credentials)
     store = _open_store(weights_dir or _default_weights_dir(redis_url))
-    server = Server(listen, access)
-    leader = Leader(RedisState(redis), config, server.set_serving)
+    backend = _open_kubernetes(kubernetes_namespace, kubernetes_owner, kubernetes_pod_template)
+    server = Server(listen, access, health_listen)
+    leader = Leader(RedisState(redis), config, server.set_serving, kubernetes=bool(backend))
+    serve_metrics(metrics_listen, lambda: collect(leader))
     paths = AllowedPaths(allow_paths)
     publisher = Publisher(leader, store, paths)
     server.add(
@@ -108,6 +140,8 @@ async def _serve(
         await leader.step()
         announce("pool-manager", server.address)
         tasks += [asyncio.create_task(leader.run()), asyncio.create_task(publisher.collect())]
+        if backend:
+            tasks.append(asyncio.create_task(backend.run(leader)))
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
@@ -116,6 +150,23 @@ async def _serve(
         await leader.resign()
         await server.stop()
         await redis.aclose()
+
+
+def _open_kubernetes(
+    namespace: str | None, owner: str | None, template: Path | None
+) -> Backend | None:
+    if not (namespace or owner or template):
+        return None
+    if not (namespace and owner and template):
+        raise invalid(
+            "--kubernetes-namespace, --kubernetes-owner and --kubernetes-pod-template go together"
+        )
+    if not importlib.util.find_spec("lightkube"):
+        raise invalid("--kubernetes-namespace needs lightkube: pip install 'rollpool[kubernetes]'")
+    from rollpool.pool_manager.kubernetes.backend import Backend
+
+    logging.getLogger("httpx2").setLevel(logging.WARNING)
+    return Backend(namespace, owner, template)
 
 
 def _open_store(folder: Path) -> WeightsStore:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from rollpool.common.access import current_caller
 from rollpool.common.errors import RollpoolError, not_found
+from rollpool.common.logs import fields
 from rollpool.common.server import Context
 from rollpool.pool_manager.core import (
     attached,
@@ -68,7 +69,7 @@ class PoolService:
             return jobs.create(state, request.job_id, spec, model, now, current_caller.get().name)
 
         job = await self._leader.apply(create)
-        log.info("job %r is in pool %s", job.job_id, job.pool_id)
+        log.info("created a job", extra=fields(job_id=job.job_id, pool_id=job.pool_id))
         return api.CreateJobResponse(job=self._describe(job.job_id, job.uid))
 
     async def GetJob(self, request: api.GetJobRequest, _: Context) -> api.GetJobResponse:
