@@ -191,7 +191,7 @@ class Start(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     STREAMED_FIELD_NUMBER: builtins.int
     entry_id: builtins.str
-    """The id of the request's stream entry."""
+    """Names the request and its stream entry, for a reader that adopts the attempts. Opaque here."""
     request: builtins.bytes
     """A serialized rollpool.v1.SampleRequest, checked, with its id and params.seed filled in."""
     deadline_unix_ms: builtins.int
