@@ -15,7 +15,7 @@ def program(name, package=None):
     package = package or name
     prefix = CACHE / "".join(c if c.isalnum() else "-" for c in package)
     CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "lock").open("w") as lock:
+    with (CACHE / f"{prefix.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "installed").exists():
             asyncio.run(_install(package, prefix))

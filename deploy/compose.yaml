@@ -1,0 +1,68 @@
+# Rollpool on one machine with NVIDIA GPUs. Everything listens on the machine's loopback, so it
+# needs no credentials, and a trainer reaches the dispatcher at the address that it advertises.
+name: rollpool
+
+x-service: &service
+  network_mode: host
+  restart: unless-stopped
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+# Trainers publish from this folder, which has the same path inside. Model folders go there too.
+x-shared: &shared
+  type: bind
+  source: ${ROLLPOOL_SHARED:?set ROLLPOOL_SHARED to the absolute path of a folder for checkpoints}
+  target: ${ROLLPOOL_SHARED}
+
+services:
+  redis:
+    <<: *service
+    image: redis:7.4
+    user: redis
+    command: >-
+      redis-server --bind 127.0.0.1 --port 7399 --appendonly yes --maxmemory-policy noeviction
+      --maxmemory 8gb --save ""
+    volumes: ["redis:/data"]
+
+  pool-manager:
+    <<: *service
+    image: rollpool/pool-manager:0.1.0
+    build: {context: .., dockerfile: deploy/images/pool-manager.Dockerfile}
+    depends_on: [redis]
+    environment:
+      ROLLPOOL_REDIS_URL: redis://127.0.0.1:7399
+      ROLLPOOL_WEIGHTS_DIR: /mnt/rollpool/store
+      ROLLPOOL_CONFIG:
+      HF_TOKEN:
+    command: ["--allow-path=${ROLLPOOL_SHARED}"]
+    volumes: [*shared, "store:/mnt/rollpool/store"]
+
+  dispatcher:
+    <<: *service
+    image: rollpool/dispatcher:0.1.0
+    build: {context: .., dockerfile: deploy/images/dispatcher.Dockerfile}
+    depends_on: [redis, pool-manager]
+    environment:
+      ROLLPOOL_REDIS_URL: redis://127.0.0.1:7399
+
+  sampler-agent:
+    <<: *service
+    image: rollpool/sampler-agent:0.1.0
+    build: {context: .., dockerfile: deploy/images/sampler-agent.Dockerfile}
+    depends_on: [pool-manager]
+    environment:
+      ROLLPOOL_NODE: node-0
+      HF_TOKEN:
+    volumes: [*shared, "store:/mnt/rollpool/store:ro", "caches:/home/rollpool"]
+    shm_size: 16gb # the ranks of one engine talk through shared memory
+    stop_grace_period: 30s
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+volumes:
+  redis:
+  store:
+  caches:

@@ -1,0 +1,14 @@
+# Build from the repository's root. BASE needs Python 3.11 or newer, with pip.
+ARG BASE=python:3.12-slim
+FROM $BASE
+
+USER 0
+COPY pyproject.toml uv.lock deploy/images/install.sh libs/common/src services/dispatcher/src /tmp/src/
+RUN cd /tmp/src && sh install.sh dispatcher \
+    --prune aiohttp --prune huggingface-hub --prune nvidia-ml-py && rm -r /tmp/src
+
+ENV HOME=/home/rollpool
+USER 2000:0
+EXPOSE 7401
+ENTRYPOINT ["/opt/rollpool/bin/python", "-P", "-m", "rollpool.dispatcher"]
+CMD []

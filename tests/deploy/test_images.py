@@ -1,0 +1,101 @@
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from rollpool import Client
+from rollpool.cli.child import free_port
+from rollpool.engine.sim.tokens import made_by
+from rollpool.engine.sim.weights import fingerprint
+from tests.deploy.images import BASE_FOLDER, ENV, ROOT, SERVICES
+from tests.support import conda, models
+from tests.support.engines import start_engine
+from tests.support.processes import Process
+from tests.support.redis import start_redis
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+PACKAGES = {"pool-manager": "pool_manager", "dispatcher": "dispatcher", "sampler-agent": "agent"}
+MAX_ADDED_BYTES = 150 * 10**6
+
+
+def size_bytes(root):
+    return sum(path.lstat().st_size for path in root.rglob("*") if not path.is_dir())
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_an_image_holds_only_its_service_and_adds_little(images, service):
+    root = images.files(service)
+    (packages,) = root.glob("opt/rollpool/lib/python3*/site-packages")
+    own = {path.name for path in (packages / "rollpool").iterdir()}
+    assert own == {PACKAGES[service], "common", "internal", "v1"}
+    assert not list(root.rglob("torch"))
+    added_bytes = size_bytes(root) - size_bytes(BASE_FOLDER)
+    print(f"{service} adds {added_bytes / 10**6:.0f} MB")
+    assert added_bytes < MAX_ADDED_BYTES
+    config = images.config(service)
+    assert config["User"] == "2000:0"
+    assert not any("/opt/rollpool" in variable for variable in config["Env"])
+
+
+def test_the_pool_managers_image_can_load_the_kubernetes_back_end(images):
+    python = images.config("pool-manager")["Entrypoint"][0]
+    code = "import os, rollpool.pool_manager.kubernetes.backend; print(os.getuid())"
+    command = [*images.buildah, "run", images.container("pool-manager"), python, "-c", code]
+    assert subprocess.check_output(command, env=ENV, text=True) == "2000\n"
+
+
+def test_the_three_images_together_serve_a_published_revision(images, tmp_path):
+    volume = tmp_path / "volume"
+    model = shutil.copytree(models.micro_model(), volume / "shared/model")
+    adapter = shutil.copytree(models.adapter(models.micro_model(), 1), volume / "shared/adapter")
+    for path in (volume, *volume.rglob("*")):
+        path.chmod(0o775)
+    address = f"127.0.0.1:{free_port()}"
+
+    with contextlib.ExitStack() as stack:
+
+        def start(service, listen, *flags):
+            mount = f"--volume={volume}:{volume}"
+            run = [*images.buildah, "run", mount, images.container(service), "--"]
+            command = [*run, *images.config(service)["Entrypoint"], "--listen", listen, *flags]
+            process = Process(service, command, tmp_path / f"{service}.log", ENV)
+            process.start()
+            stack.callback(lambda: print(process.output()))
+            stack.callback(process.stop)
+            return process
+
+        redis = f"--redis-url={stack.enter_context(start_redis(tmp_path / 'redis')).url}"
+        lora = "--sim-instant", "--enable-lora", "--logprobs-mode", "processed_logprobs"
+        engine = stack.enter_context(start_engine("sim", model, *lora))
+        folders = f"--weights-dir={volume}/store", f"--allow-path={volume}/shared"
+        leader = f"--pool-manager={address}"
+        for process in (
+            start("pool-manager", address, redis, *folders),
+            start("dispatcher", "127.0.0.1:0", redis, leader),
+            start("sampler-agent", "127.0.0.1:0", leader, f"--engine-url={engine.url}"),
+        ):
+            process.wait_for_address()
+
+        job = stack.enter_context(Client(address)).create_job("job", model, "lora")
+        job.publish("step-1", adapter)
+        result = job.sample([20, 21, 22], max_tokens=8, ignore_eos=True).result(60)
+
+    (sequence,) = result.sequences
+    assert (result.revision, len(sequence.token_ids)) == ("step-1", 8)
+    weights = fingerprint(model, adapter)
+    assert all(made_by(weights, [20, 21, 22], sequence.token_ids, sequence.logprobs))
+
+
+def test_compose_accepts_the_file_and_gives_the_agent_the_gpus(tmp_path):
+    command = [conda.program("docker-compose"), "-f", ROOT / "deploy/compose.yaml", "config"]
+    env = {**os.environ, "ROLLPOOL_SHARED": str(tmp_path)}
+    services = json.loads(subprocess.check_output([*command, "--format=json"], env=env))["services"]
+    for name in SERVICES:
+        assert (ROOT / services[name]["build"]["dockerfile"]).is_file()
+    (devices,) = services["sampler-agent"]["deploy"]["resources"]["reservations"]["devices"]
+    assert devices["capabilities"] == ["gpu"]
+    assert services["pool-manager"]["command"] == [f"--allow-path={tmp_path}"]
