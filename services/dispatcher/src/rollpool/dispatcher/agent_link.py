@@ -44,6 +44,9 @@ class AgentLink:
             stub: Any = WorkServiceStub(channel)
             while True:
                 await self._converse(stub.Work())
+                task = asyncio.current_task()
+                if task and task.cancelling():  # gRPC swallows a cancel while a call is starting
+                    raise asyncio.CancelledError
                 self._core.on_agent_lost(time.time(), self._address)
                 self._changed()
                 await asyncio.sleep(_RETRY_S)

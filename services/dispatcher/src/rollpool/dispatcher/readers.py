@@ -89,9 +89,14 @@ class Readers:
     async def _read(self, stream: PoolStream) -> None:
         log.info("reading pool %s with epoch %d", stream.pool_id, stream.epoch)
         reader = self.reading[stream.pool_id] = Reader(stream, self._cluster, self._results)
+        # In a task of its own, because a task group that fails as it is cancelled hides the cancel.
+        running = asyncio.create_task(reader.run())
         try:
-            await reader.run()
+            await asyncio.wait([running])
+            running.result()
         except asyncio.CancelledError:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
             with contextlib.suppress(LeaseLost, *REDIS_DOWN):
                 await asyncio.wait_for(stream.give_up(), _HAND_OVER_S)
             raise
