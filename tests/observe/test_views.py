@@ -14,6 +14,8 @@ from tests.support import models, workload
 from tests.support.stack import start_stack
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 NAME = "[red]<b>&job"
 
 
