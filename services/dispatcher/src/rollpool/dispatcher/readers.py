@@ -24,6 +24,7 @@ _TRY_S = 0.2
 # A free pool is left this long to the dispatcher that it hashes to, which spreads the pools.
 _PATIENCE_MS = 500
 _SWEEP_S = 10.0
+_AFTER_FAILURE_S = 1.0
 _HAND_OVER_S = 1.0
 
 
@@ -83,6 +84,9 @@ class Readers:
             except* REDIS_DOWN as down:
                 if trouble != (trouble := str(down.exceptions[0])):
                     log.warning("cannot read pool %s for now: %s", pool_id, trouble)
+            except* Exception:
+                log.exception("the reader of pool %s has failed; the other pools go on", pool_id)
+                await asyncio.sleep(_AFTER_FAILURE_S)
             await asyncio.sleep(_TRY_S)
         self._competing.remove(pool_id)
 
