@@ -85,7 +85,6 @@ def test_a_sequence_waits_exactly_when_no_replica_has_room(policy, seed):
         for target in fleet.targets:
             target.in_flight = rng.randint(1, 7)
             target.kv_reserved = rng.randint(0, 1000)
-            target.digests = {rng.choice("pq")}
         wanted = demand(rng.randint(1, 400), digest=rng.choice("pq"), session=rng.choice("stu"))
         usable = rng.sample(fleet.targets, rng.randint(1, 4))
         room = [t.id for t in usable if t.in_flight < 6 and t.kv_reserved + wanted.kv_need <= 1000]

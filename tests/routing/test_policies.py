@@ -1,3 +1,4 @@
+import json
 import random
 from collections import Counter
 
@@ -6,6 +7,7 @@ import pytest
 from rollpool.dispatcher.routing import Target
 from rollpool.dispatcher.routing.policies import POLICIES, session_aware
 from rollpool.dispatcher.routing.prefixes import BLOCK_TOKENS, PrefixIndex
+from tests.support.core import Pool
 from tests.support.routing import Fleet, demand
 
 STICKY = ["session_aware", "cache_aware"]
@@ -75,13 +77,16 @@ def test_a_burst_of_512_spreads_evenly_with_no_new_report(policy, spread):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_a_replica_with_the_adapter_is_preferred_until_it_is_busier(policy):
-    fleet = Fleet(policy=policy)
-    fleet["c"].digests = {"r1"}
-    assert [fleet.send(turn(i, 100)) for i in range(5)] == ["c"] * 5
-    for i in range(5, 100):
-        fleet.send(turn(i, 100))
-    assert min(fleet.loads()) > 10
+def test_work_goes_to_the_replicas_that_hold_its_adapter_while_the_others_load_it(policy):
+    config = {"models": [{"name": "model", "routing": {"policy": policy}}]}
+    pool = Pool(3, slots=8, config=json.dumps(config))
+    pool.publish("step-1")
+    pool.reports["r1"].digests.append("step-1")
+    pool.report()
+    pool.submit("group", revision="step-1", n=24)
+    assert len(pool.running) == len(pool.on("r1")) == 8
+    pool.load()
+    assert len(pool.running) == 24
 
 
 @pytest.mark.parametrize("policy", STICKY)

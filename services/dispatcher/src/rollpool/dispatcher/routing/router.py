@@ -15,11 +15,8 @@ from rollpool.dispatcher.routing.buckets import Bucket, build_tables
 from rollpool.dispatcher.routing.checks import NO_REPLICA, Checks
 from rollpool.dispatcher.routing.policies import POLICIES
 from rollpool.dispatcher.routing.prefixes import PrefixIndex
-from rollpool.dispatcher.routing.target import Demand, Target, load
+from rollpool.dispatcher.routing.target import Demand, Target
 
-# A replica that holds the adapter wins over the policy's pick while it carries at most this many
-# more sequences. A trickle then loads an adapter once, and a burst still uses every replica.
-HOLDER_EXTRA_SEQUENCES = 4
 _MAX_BUCKETS_NAMED = 8  # in one error message
 
 
@@ -87,7 +84,10 @@ class Router:
     def choose(
         self, buckets: tuple[Bucket, ...], demand: Demand, usable: Callable[[Target], bool]
     ) -> Choice | str:
-        """Where the sequence should go now, or why it must wait."""
+        """Where the sequence should go now, or why it must wait.
+
+        `usable` is the caller's word on all but room, such as whether a replica holds the weights.
+        """
         context_tokens = demand.input_tokens + (demand.max_new_tokens or 1)
         for bucket in buckets:
             target = self._pick(bucket, demand, usable, context_tokens)
@@ -133,14 +133,7 @@ class Router:
                 and usable(target)
             )
 
-        picked = policy.pick(demand, admits)
-        if picked is None or not demand.digest or demand.digest in picked.digests:
-            return picked
-        max_load = load(picked) + HOLDER_EXTRA_SEQUENCES
-        holder = policy.pick(
-            demand, lambda t: demand.digest in t.digests and load(t) <= max_load and admits(t)
-        )
-        return holder or picked
+        return policy.pick(demand, admits)
 
 
 def _sequence_tokens(input_tokens: int, max_new_tokens: int | None, pool_context: int) -> int:
