@@ -219,7 +219,6 @@ FROM_FILE = "models: [{name: m, routing: {buckets_file: buckets.json}}]"
 def test_a_buckets_file_beside_the_config_is_inlined(load, tmp_path, text):
     (tmp_path / "buckets.json").write_text(text, encoding="utf-8-sig")
     config = load(FROM_FILE)
-    assert config.files == (tmp_path / "rollpool.yaml", tmp_path / "buckets.json")
     (tmp_path / "buckets.json").unlink()
     assert Config.from_json(config.to_json()) == config == load(with_bucket("rank: 3"))
 

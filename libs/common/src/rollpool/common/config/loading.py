@@ -34,7 +34,6 @@ class Config:
 
     models: tuple[ModelConfig, ...] = ()
     limits: Limits = field(default_factory=Limits)
-    files: tuple[Path, ...] = field(default=(), compare=False)  # the config, then buckets files
 
     def for_model(self, name: str) -> ModelConfig:
         """The model's entry, or the defaults if it has none."""
@@ -65,16 +64,15 @@ def load_config(path: Path | None) -> Config:
         return Config()
     with _blaming(str(path), ConfigFile):
         config = _config(read_document(path))
-    files, models = [path], []
+    models = []
     for index, model in enumerate(config.models):
         if model.routing.buckets_file:
             file = path.parent / model.routing.buckets_file
             buckets = _load_buckets(file, f"{file} (models[{index}].routing.buckets_file)")
             routing = model.routing.model_copy(update={"buckets": buckets, "buckets_file": None})
             model = model.model_copy(update={"routing": routing})
-            files.append(file)
         models.append(model)
-    return Config(tuple(models), config.limits, tuple(dict.fromkeys(files)))
+    return Config(tuple(models), config.limits)
 
 
 def _config(document: object) -> Config:
