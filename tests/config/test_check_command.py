@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from rollpool.dispatcher.routing.command import command
@@ -28,6 +29,17 @@ def test_the_config_page_has_a_valid_example(tmp_path):
     result = check(tmp_path, blocks("config.md", "yaml")[0])
     assert result.exit_code == 0
     assert "max_n: 64" in result.output
+
+
+@pytest.mark.parametrize(
+    ("routing", "for_the_tail"),
+    [("max_in_flight: 8", True), ("policy: load_based", False), ("buckets: [{id: b}]", False)],
+)
+def test_it_says_whether_a_model_is_scheduled_for_the_tail(tmp_path, routing, for_the_tail):
+    output = check(tmp_path, "models: [{name: m, routing: {" + routing + "}}]").output
+    named, other = output.split("any other model")
+    assert ("for the tail" in named) == for_the_tail
+    assert "for the tail" in other
 
 
 def test_a_bad_file_exits_with_its_cause(tmp_path):

@@ -59,6 +59,8 @@ def _model(model: ModelConfig) -> Iterator[str]:
         f"  checks: capacity {'on' if routing.capacity_check else 'off'}, "
         f"in-flight limit {routing.max_in_flight or 'off'}"
     )
+    if not routing.policy and not routing.buckets:
+        yield "  scheduling: for the tail, in place of the table, while every replica is plain"
     rows = [_HEADINGS, *(_row(b) for table in build_tables(routing).values() for b in table)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
