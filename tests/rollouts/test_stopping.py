@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import signal
 import threading
@@ -87,6 +88,28 @@ def test_ctrl_c_closes_the_rollout_and_loses_no_prompt(job, engine):
     wait_until(running(engine, 0))
     engine.faults()
     assert places(rollouts.next_batch(groups=2)) == [0, 1]
+
+
+def test_ctrl_c_as_a_batch_is_handed_over_loses_none_of_it(job):
+    def reward(prompt, sequence):
+        return 0 if prompt.data == 2 else sequence.index
+
+    def interrupt(call, run_first):
+        rollouts._run = run
+        run(call) if run_first else call.close()
+        raise KeyboardInterrupt
+
+    rollouts = job.rollouts(numbered(), n=2, reward=reward, refill=1)
+    run = rollouts._run
+    assert places(rollouts.next_batch(groups=1)) == [0]
+    for run_first in (False, True):
+        rollouts._run = functools.partial(interrupt, run_first=run_first)
+        with pytest.raises(KeyboardInterrupt):
+            rollouts.next_batch(groups=2)
+    batch = rollouts.next_batch(groups=2)
+    report = batch.report
+    assert (places(batch), report.drawn, report.filtered) == ([1, 3], 3, 1)
+    assert report.generated_tokens == report.kept_tokens + report.filtered_tokens
 
 
 async def test_a_rewind_ends_the_batch_and_none_of_its_tokens_are_used(async_job, engine):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
@@ -120,6 +121,7 @@ class Rollouts:
         self._run = run
         self._inner = AsyncRollouts(job, prompts, **options)
         self._inner._user = UserCode(self._inner._settings.reward_concurrency, own_loop=True)
+        self._one_call = threading.Lock()  # so that no batch starts before another is taken back
 
     def next_batch(
         self,
@@ -130,16 +132,17 @@ class Rollouts:
         max_draws: int | None = None,
     ) -> Batch:
         """As `AsyncRollouts.next_batch`. Ctrl-C closes the rollout and loses no prompt."""
-        call = self._inner.next_batch(
-            groups, revision=revision, timeout=timeout, max_draws=max_draws
-        )
-        try:
-            batch: Batch = self._run(call)
-        except (KeyboardInterrupt, SystemExit):
-            # The call is cancelled by now. Leaving the client at once would cut its close short.
-            self._run(self._idle())
-            raise
-        return batch
+        with self._one_call:
+            self._inner._ledger.unsettled = None
+            call = self._inner.next_batch(
+                groups, revision=revision, timeout=timeout, max_draws=max_draws
+            )
+            try:
+                batch: Batch = self._run(call)
+            except (KeyboardInterrupt, SystemExit):
+                self._run(self._take_back())
+                raise
+            return batch
 
     def state_dict(self) -> dict[str, Any]:
         """As `AsyncRollouts.state_dict`. Any thread may call it, also after the client closed."""
@@ -153,6 +156,8 @@ class Rollouts:
     async def _snapshot(self) -> dict[str, Any]:
         return self._inner.state_dict()
 
-    async def _idle(self) -> None:
-        async with self._inner._one_batch:
-            pass
+    async def _take_back(self) -> None:
+        """Waits for the interrupted call to close its rollout. It may have finished its batch."""
+        inner = self._inner
+        async with inner._one_batch:
+            inner._ledger = inner._ledger.unsettled or inner._ledger

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rollpool.client.rollouts.batch import Batch, Report
 from rollpool.client.rollouts.draws import Draw, Member
@@ -36,6 +36,8 @@ class Ledger:
     resumed: int = 0
     resumed_tokens: int = 0
     generated_tokens: int = 0
+    # This ledger just before its last report, to go back to if that batch never reached the caller.
+    unsettled: Ledger | None = field(default=None, compare=False, repr=False)
 
     def begin(self, revision: int) -> list[Draw]:
         """Starts a batch. Gives the open draws, rid of tokens that this revision may not use."""
@@ -64,6 +66,7 @@ class Ledger:
 
     def settle(self, used: list[int], revision: str, elapsed_s: float, drained: bool) -> Batch:
         """Ends a batch: closes the used draws, and carries the others over."""
+        self.unsettled = replace(self, open=dict(self.open), unsettled=None)
         scored = [d for d in self.open.values() if d.verdict and d.verdict.outcome != "failed"]
         closed: dict[str, list[Draw]] = {"kept": [], "filtered": [], "failed": []}
         for number in used:
