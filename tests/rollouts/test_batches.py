@@ -13,6 +13,7 @@ import pytest
 from rollpool import RollpoolError, ShortBatchError
 from tests.support.models import adapter, micro_model
 from tests.support.rollouts import by_index, numbered, places, sequences
+from tests.support.waiting import wait_until
 
 
 def rejecting(is_rejected):
@@ -148,6 +149,30 @@ def test_running_out_of_time_carries_the_unfinished_prompts_to_the_front(job, en
     assert raised.value.batch.report.carried_over == 3
     engine.faults()
     assert places(rollouts.next_batch(groups=4)) == [0, 1, 2, 3]
+
+
+def test_a_timeout_never_passes_the_quick_groups_off_as_a_batch_in_draw_order(job):
+    release = threading.Event()
+
+    def reward(prompt, sequence):
+        if prompt.data == 0:
+            release.wait(600)
+        return 0 if prompt.data == 1 else sequence.index
+
+    def cut_short():
+        """It tries again if the machine was too slow to judge the quick groups in time."""
+        rollouts = job.rollouts(numbered(), n=2, reward=reward, refill=2, reward_timeout_s=600)
+        with pytest.raises(ShortBatchError) as raised:
+            rollouts.next_batch(groups=2, timeout=1)
+        return places(raised.value.batch) == [2, 3] and (rollouts, raised.value)
+
+    try:
+        rollouts, error = wait_until(cut_short, 60)
+    finally:
+        release.set()
+    assert error.reason == "BATCH_TIMEOUT"
+    assert "earlier draws" in error.message
+    assert places(rollouts.next_batch(groups=2)) == [0, 4]
 
 
 def test_an_error_in_the_data_reaches_the_caller_and_loses_no_prompt(job):

@@ -71,7 +71,7 @@ class Collection:
         batch = self._ledger.settle(used, name, elapsed_s, drained)
         if batch.report.failed:
             log.warning("groups failed: %s; see batch.report.errors", batch.report.failure_reasons)
-        if len(batch.groups) < selection.groups:
+        if not selection.full:
             raise self._short(batch, limit.expired())
         return batch
 
@@ -119,6 +119,8 @@ class Collection:
         if timed_out:
             reason = "BATCH_TIMEOUT"
             why = f"the timeout passed while {selection.running} groups were unfinished"
+            if report.kept == selection.groups:
+                why += ", so quick groups stand in for earlier draws"
         elif len(selection.launched) == selection.max_draws:
             reason = "DRAW_BUDGET_SPENT"
             why = f"all max_draws={selection.max_draws} prompts were tried"
