@@ -41,6 +41,20 @@ def test_every_turn_is_recorded_on_the_batchs_revision_even_across_a_publish(job
     assert batch.arrays()["loss_mask"].tolist() == [row] * 4
 
 
+def test_an_episode_that_extends_its_prompt_in_place_changes_no_other(job):
+    async def episode(prompt, context):
+        history = prompt.token_ids
+        for _ in range(2):
+            history += (await context.sample(history)).token_ids.tolist() + TOOL_REPLY
+        return context.member
+
+    [group] = job.rollouts([[5, 1]], n=3, episode=episode).next_batch(groups=1).groups
+    assert group.prompt.token_ids == [5, 1]
+    for first, second in group.turns:
+        assert first.prompt_token_ids == [5, 1]
+        assert second.prompt_token_ids == [5, 1, *first.sequence.token_ids, *TOOL_REPLY]
+
+
 async def test_each_member_and_turn_samples_anew_from_the_same_prompt(async_job):
     async def episode(prompt, context):
         await asyncio.gather(context.sample([5, 1]), context.sample([5, 1]))

@@ -11,7 +11,7 @@ from typing import Any
 from rollpool.client.results import Sequence
 from rollpool.client.rollouts.draws import KEPT, Draw, Verdict, default_verdict, derive_seed
 from rollpool.client.rollouts.episodes import EpisodeContext
-from rollpool.client.rollouts.groups import Turn
+from rollpool.client.rollouts.groups import Prompt, Turn
 from rollpool.client.rollouts.options import Settings
 from rollpool.client.rollouts.requests import Requests, closed, spawn
 from rollpool.client.rollouts.user_code import GroupFailure, UserCode
@@ -103,11 +103,12 @@ class Work:
 
         assert settings.episode
         context = EpisodeContext(index, self._requests.revision, session_id, take_turn)
+        own_prompt = Prompt(draw.prompt.token_ids, draw.prompt.data)  # it may add to the ids
         try:
             value = await self._user.call(
                 "episode",
                 settings.episode,
-                (draw.prompt, context),
+                (own_prompt, context),
                 settings.episode_timeout_s,
                 in_slot=False,  # an episode mostly waits for the pool, which has its own limits
             )
