@@ -28,10 +28,18 @@ def _revision(step: int) -> str:
     return f"step-{step}"
 
 
+def _share(saved: Path) -> None:
+    """A temporary folder is private, and a pool-manager in a container is another user."""
+    readers = saved.parent.stat().st_mode & 0o055
+    for path in (saved, *saved.rglob("*")):
+        path.chmod(0o700 | readers if path.is_dir() else 0o600 | readers & 0o044)
+
+
 class PublishCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the weights as `step-N` when training begins and after each optimizer step.
 
-    `folder` is where they are saved meanwhile. The pool-manager must be able to read it.
+    `folder` is where they are saved meanwhile, as readable as it is itself. Without one, only a
+    pool-manager of the same user and machine can read them.
     """
 
     def __init__(self, job: Job, folder: str | Path | None = None) -> None:
@@ -53,6 +61,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             return
         with tempfile.TemporaryDirectory(prefix="rollpool-", dir=self._folder) as folder:
             model.save_pretrained(folder)
+            if self._folder is not None:
+                _share(Path(folder))
             self._job.publish(_revision(state.global_step), folder)
 
     def _free_names(self, step: int) -> None:
