@@ -11,7 +11,7 @@ from rollpool.common.config import Config
 from rollpool.common.errors import RollpoolError
 from rollpool.common.redis_client import open_redis
 from rollpool.pool_manager import publishing
-from rollpool.pool_manager.core import jobs, retention, specs
+from rollpool.pool_manager.core import jobs, retention, revisions, specs
 from rollpool.pool_manager.core.records import Model
 from rollpool.pool_manager.leader import Leader
 from rollpool.pool_manager.permissions import AllowedPaths
@@ -28,15 +28,26 @@ MODEL = micro_model()
 
 
 class PausingStore(WeightsStore):
-    """Can hold a publish between storing its weights and naming them."""
+    """Can hold a publish between storing its weights and naming them, and a removal."""
 
     def __init__(self, root):
         super().__init__(root)
         self.may_return, self.adds, self.listings = threading.Event(), 0, 0
+        self.may_remove, self.removals, self.claims = threading.Event(), 0, 0
         self.may_return.set()
+        self.may_remove.set()
 
-    def add(self, *arguments, **options):
-        stored = super().add(*arguments, **options)
+    def remove(self, digest):
+        self.removals += 1
+        assert self.may_remove.wait(20)
+        super().remove(digest)
+
+    def add(self, *arguments, claim, **options):
+        def counted(digest):
+            self.claims += 1
+            claim(digest)
+
+        stored = super().add(*arguments, claim=counted, **options)
         self.adds += 1
         assert self.may_return.wait(20)
         return stored
@@ -67,6 +78,23 @@ class Bench:
         return asyncio.create_task(
             self.publisher.publish(pool_pb2.PublishRevisionRequest(**fields))
         )
+
+    async def pause(self, *arguments, **options):
+        """Gives a publish that has stored its weights and waits for `may_return`."""
+        self.store.may_return.clear()
+        adds, call = self.store.adds, self.publish(*arguments, **options)
+        await async_wait_until(lambda: self.store.adds > adds)
+        return call
+
+    async def rewind(self, job_id):
+        def rewind(state, _):
+            revisions.rewind(state.jobs[job_id], state.jobs[job_id].revisions[0])
+
+        await self.leader.apply(rewind)
+
+    async def collect_twice(self):
+        listings = self.store.listings
+        await async_wait_until(lambda: self.store.listings > listings + 2)
 
 
 @pytest.fixture
@@ -102,28 +130,44 @@ async def test_disk_and_redis_level_off_and_a_pinned_revision_stays(bench):
     assert (await bench.redis.hlen(catalog), await bench.redis.dbsize()) == (10, 3)
 
 
-@pytest.mark.parametrize("overdue_s", [0.0, 60.0])
-async def test_weights_that_a_publish_is_about_to_name_stay(bench, monkeypatch, overdue_s):
-    monkeypatch.setattr(publishing, "COLLECT_OVERDUE_S", overdue_s)
+async def test_a_slow_publish_keeps_its_weights_and_does_not_hold_up_collecting(bench):
     await bench.create("job")
-    bench.store.may_return.clear()
-    slow = bench.publish("job", "r", adapter(MODEL, 1))
-    await async_wait_until(lambda: bench.store.adds)
-    listings = bench.store.listings
-    collecting = bench.publisher._collecting
-    await async_wait_until(lambda: bench.store.listings > listings + 2 or collecting.locked())
+    await bench.create("other")
+    await bench.publish("other", "r", adapter(MODEL, 1))
+    unused = await bench.publish("other", "s", adapter(MODEL, 2))
+    slow = await bench.pause("job", "r", adapter(MODEL, 1))
 
+    await bench.leader.apply(lambda state, now: jobs.delete(state, "other", "", now))
+    await async_wait_until(lambda: unused.digest not in bench.store.digests())
+    await bench.collect_twice()
     bench.store.may_return.set()
 
     assert bench.store.digests() == {(await slow).digest}
 
 
-async def test_files_that_were_moved_as_redis_failed_are_published_by_the_retry(bench, tmp_path):
+async def test_only_a_publish_of_the_same_weights_waits_for_their_removal(bench):
     await bench.create("job")
-    folder = shutil.copytree(adapter(MODEL, 1), tmp_path / "step")
-    bench.store.may_return.clear()
-    attempt = bench.publish("job", "r", folder, move=True)
-    await async_wait_until(lambda: bench.store.adds)
+    await bench.create("other")
+    old = await bench.publish("job", "old", adapter(MODEL, 1))
+    bench.store.may_remove.clear()
+    await bench.rewind("job")
+    await async_wait_until(lambda: bench.store.removals)
+
+    again = bench.publish("job", "again", adapter(MODEL, 1))
+    await async_wait_until(lambda: bench.store.claims == 2)
+    other = await bench.publish("other", "r", adapter(MODEL, 2))
+    bench.store.may_remove.set()
+    await again
+    await bench.collect_twice()
+
+    assert bench.store.digests() == {old.digest, other.digest}
+
+
+async def move_as_redis_fails(bench, folder):
+    await bench.create("job")
+    shutil.copytree(adapter(MODEL, 1), folder)
+    (folder / "optimizer.safetensors").touch()
+    attempt = await bench.pause("job", "r", folder, move=True)
     bench.server.kill()
     await bench.leader.step()
     bench.store.may_return.set()
@@ -133,16 +177,51 @@ async def test_files_that_were_moved_as_redis_failed_are_published_by_the_retry(
     bench.server.restart()
     await bench.leader.step()
 
-    revision = await bench.publish("job", "r", folder, move=True)
+
+async def test_files_that_were_moved_as_redis_failed_are_published_by_the_retry(bench, tmp_path):
+    await move_as_redis_fails(bench, tmp_path / "step")
+    await bench.collect_twice()
+
+    revision = await bench.publish("job", "r", tmp_path / "step", move=True)
 
     assert (revision.number, bench.store.digests()) == (1, {revision.digest})
+    assert await bench.publish("job", "r", tmp_path / "step", move=True) == revision
+
+
+async def test_a_rewind_abandons_files_that_were_moved_and_never_named(bench, tmp_path):
+    await move_as_redis_fails(bench, tmp_path / "step")
+
+    await bench.rewind("job")
+
+    with pytest.raises(RollpoolError, match="has no adapter_model"):
+        await bench.publish("job", "r", tmp_path / "step", move=True)
+    await async_wait_until(lambda: not bench.store.digests())
+
+
+async def test_moving_an_impossible_path_is_refused(bench, tmp_path):
+    await bench.create("job")
+
+    with pytest.raises(RollpoolError, match="is not a folder"):
+        await bench.publish("job", "r", tmp_path / ("x" * 300), move=True)
+
+
+async def test_a_publish_that_has_not_begun_ends_with_its_caller(bench):
+    job = await bench.create("job")
+    first = await bench.pause("job", "first", adapter(MODEL, 1))
+    queued = bench.publish("job", "queued", adapter(MODEL, 2))
+    await bench.collect_twice()
+
+    queued.cancel()
+    bench.store.may_return.set()
+    await first
+    await bench.publish("job", "last", adapter(MODEL, 3))
+
+    assert [each.name for each in job.revisions] == ["base", "first", "last"]
 
 
 async def test_a_publish_finishes_after_its_caller_has_hung_up(bench):
     job = await bench.create("job")
-    bench.store.may_return.clear()
-    call = bench.publish("job", "r", adapter(MODEL, 1))
-    await async_wait_until(lambda: bench.store.adds)
+    call = await bench.pause("job", "r", adapter(MODEL, 1))
 
     call.cancel()
     bench.store.may_return.set()

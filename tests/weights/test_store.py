@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -123,6 +124,17 @@ def test_a_linked_file_is_copied_even_by_move(add, own, tmp_path, link):
     stored = add(folder, move=True)
     assert blob.read_bytes() == (original / WHOLE).read_bytes()
     blob.write_bytes(b"overwritten")
+    np.testing.assert_equal(load(stored.path), load(original))
+
+
+def test_a_file_that_move_cannot_take_away_is_copied(add, own, monkeypatch):
+    original = checkpoint(micro_model(), 1)
+    folder = own(original)
+    with monkeypatch.context() as patch:  # as for a read-only folder, which root can still change
+        patch.setattr(os, "access", lambda *_, **__: False)
+        patch.setattr(Path, "unlink", lambda *_, **__: None)
+        stored = add(folder, move=True)
+    (folder / WHOLE).write_bytes(b"overwritten")
     np.testing.assert_equal(load(stored.path), load(original))
 
 

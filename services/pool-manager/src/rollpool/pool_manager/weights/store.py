@@ -10,6 +10,7 @@ import re
 import shutil
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,23 +52,28 @@ class WeightsStore:
         max_lora_rank: int,
         move: bool = False,
         allowed: Guard | None = None,
+        claim: Callable[[str], None] | None = None,
     ) -> StoredWeights:
         """Checks a checkpoint and stores it. A refusal leaves the store and `folder` unchanged.
 
         With `move`, the files that were taken then leave `folder`, without a copy where the file
         system allows. `allowed` sees the resolved path of the folder, and of each file before it
-        is opened, and raises to refuse it.
+        is opened, and raises to refuse it. `claim` gets the digest before its folder is relied on.
         """
         stage = self._unfinished / uuid.uuid4().hex
         try:
             with Folder(folder, allowed) as source:
                 if move:
                     self._check_movable(source.path, base)
+                # A file that kept its old name too could be overwritten through it.
+                link = move and os.access(source.path, os.W_OK)
                 stage.mkdir(parents=True)
                 if adapter:
-                    digest = stage_adapter(source, stage, base, max_lora_rank, move)
+                    digest = stage_adapter(source, stage, base, max_lora_rank, link)
                 else:
-                    digest = stage_full_model(source, stage, base, move)
+                    digest = stage_full_model(source, stage, base, link)
+                if claim:
+                    claim(digest)
                 stored = self._commit(stage, digest)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
