@@ -5,8 +5,10 @@ from rollpool.agent.health import Backoff, StallClock, read_load
 from rollpool.agent.holdings import Holdings, Step
 from rollpool.agent.ledger import Ledger
 from rollpool.agent.process import own_error
+from rollpool.agent.profile import Profile
 from rollpool.internal.v1 import work_pb2 as work
 from rollpool.v1.sampling_pb2 import Sequence
+from tests.agent.rig import assignment
 
 
 def tokens(*ids):
@@ -143,3 +145,10 @@ def test_an_engines_own_error_is_the_cause_and_not_its_echo():
     )
     assert own_error(output) == "torch.OutOfMemoryError: CUDA out of memory."
     assert own_error("loading\nno space left\n") == "no space left"
+
+
+def test_a_trailing_slash_does_not_make_an_attached_engines_model_another():
+    for served, asked in (("/m/", "/m"), ("/m", "/m/")):
+        profile = Profile(work.EngineFacts(served_name=served, model_path=served))
+        assert not profile.refusal_of(assignment(asked, url="http://127.0.0.1:1"))
+        assert "not the pool's" in profile.refusal_of(assignment("/n", url="http://127.0.0.1:1"))

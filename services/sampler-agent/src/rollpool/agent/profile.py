@@ -47,7 +47,8 @@ class Profile:
                 f"start it with --logprobs-mode {_MODE_NAMES[assignment.logprobs_mode]}"
             )
         if assignment.engine_url:
-            if assignment.base_model not in (self.facts.served_name, self.facts.model_path):
+            names = self.facts.served_name, self.facts.model_path
+            if assignment.base_model.rstrip("/") not in (name.rstrip("/") for name in names):
                 return f"the engine serves {self.facts.served_name!r}, not the pool's model"
             if assignment.colocated and not self.sleep_mode:
                 return _needs("--enable-sleep-mode")
