@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from rollpool.agent import launch
 from rollpool.agent.command import command
 from rollpool.agent.devices import find_devices, free_memory_bytes
-from rollpool.agent.kv_store import redirect_store
+from rollpool.agent.kv_store import KvStore, redirect_store
 from rollpool.common.errors import RollpoolError
 from rollpool.v1 import resources_pb2 as resources
 from tests.agent.rig import assignment
@@ -136,6 +136,18 @@ def test_the_example_connector_gets_one_shared_folder_for_each_set_of_weights(tm
         given = [f"--kv-transfer-config={json.dumps(config)}", "--enforce-eager"]
         argv, store = redirect_store(given, tmp_path / name, "model")
         assert str(tmp_path / name) in argv[1] and argv[2] == "--enforce-eager"
-        store.switch(digest)
+        store.switch(digest, f"/weights/{digest}")
         folders.append((tmp_path / name).resolve())
     assert folders[0] == folders[1] != folders[2]
+
+
+def test_stored_kv_goes_once_its_weights_have_left_the_store(tmp_path):
+    store, folders = KvStore(tmp_path / "shared", tmp_path / "link", "model"), {}
+    for digest in ("", "r1", "r2", "r3"):
+        (tmp_path / digest).mkdir(exist_ok=True)
+        store.switch(digest, str(tmp_path / digest) if digest else "")
+        folders[digest] = (tmp_path / "link").resolve()
+        (folders[digest] / "kv").touch()
+    (tmp_path / "r1").rmdir()
+    store.sweep()
+    assert [digest for digest, folder in folders.items() if folder.exists()] == ["", "r2", "r3"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,14 +22,25 @@ class KvStore:
         self._shared = shared
         self._link = link
         self._base = base
+        self._weights_of: dict[Path, Path] = {}  # by the folders that this engine has used
 
-    def switch(self, digest: str) -> None:
-        """Call it only while the engine runs nothing."""
+    def switch(self, digest: str, weights_path: str) -> None:
+        """Call it only while the engine runs nothing. The base weights have no path."""
         name = hashlib.sha256(json.dumps([self._base, digest]).encode()).hexdigest()[:32]
         folder = self._shared / f"rollpool-{name}"
         folder.mkdir(parents=True, exist_ok=True)
         self._link.unlink(missing_ok=True)
         self._link.symlink_to(folder)
+        if weights_path:
+            self._weights_of[folder] = Path(weights_path)
+
+    def sweep(self) -> None:
+        """Removes the KV of weights that have left the store, which no engine holds any more."""
+        for folder, weights in list(self._weights_of.items()):
+            with suppress(OSError):  # a failing store does not show that they are gone
+                if not weights.exists():
+                    shutil.rmtree(folder, ignore_errors=True)
+                    del self._weights_of[folder]
 
 
 def redirect_store(argv: list[str], link: Path, base: str) -> tuple[list[str], KvStore | None]:

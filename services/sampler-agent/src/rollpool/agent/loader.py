@@ -45,7 +45,7 @@ class Loader:
         label = await self.control.label()
         if asleep or not (label == UNTOUCHED_LABEL or label.startswith(BASE_LABEL)):
             return False
-        await self._commit(BASE)
+        await self._commit(BASE, "")
         return True
 
     async def prepare_plain_calls(self) -> None:
@@ -74,7 +74,7 @@ class Loader:
         await self.control.pause()
         await self.control.set_label(CHANGING_LABEL)
         await self.control.reload_weights(path)
-        await self._commit(step.digest)
+        await self._commit(step.digest, step.path)
 
     def refusal_of(self, step: Step) -> str:
         """Why the engine must not hold these weights, or ""."""
@@ -86,11 +86,12 @@ class Loader:
             )
         return ""
 
-    async def _commit(self, digest: str) -> None:
+    async def _commit(self, digest: str, path: str) -> None:
         label = (f"rollpool-{digest}-" if digest else BASE_LABEL) + secrets.token_hex(4)
         try:
             if self.kv_store:
-                self.kv_store.switch(digest)
+                await asyncio.to_thread(self.kv_store.sweep)
+                self.kv_store.switch(digest, path)
         except OSError as error:
             raise EngineError(f"cannot use the KV connector's folder: {error}") from None
         await self.control.set_label(label)
