@@ -54,6 +54,26 @@ def test_replicas_sleep_inside_a_hold_and_wake_on_the_right_revision(client):
     assert job.pool().replicas[0].engine_url == replica.engine_url
 
 
+def test_nothing_of_an_abandoned_run_is_sampled_after_a_rewind(client):
+    def assert_samples(name, seed, **options):
+        result = job.sample(PROMPT, max_tokens=8, **options).result(30)
+        (sequence,), weights = result.sequences, fingerprint(checkpoint(MODEL, seed))
+        assert result.revision == name
+        assert all(made_by(weights, PROMPT, sequence.token_ids, sequence.logprobs))
+
+    job = client.create_job("rewound", MODEL, "full")
+    for step in (1, 2, 3):
+        job.publish(f"step-{step}", checkpoint(MODEL, step))
+    assert_samples("step-2", 2, revision="step-2")
+
+    job.rewind("step-1")
+
+    assert_samples("step-1", 1)
+    job.publish("step-2", checkpoint(MODEL, 4))
+    assert_samples("step-2", 4, revision="step-2")
+    assert_samples("step-2", 4)
+
+
 def test_a_dead_trainers_hold_runs_out(stack, client):
     job = client.create_job("orphan", MODEL, "full", colocate=SHARED)
     job.wait_ready()
