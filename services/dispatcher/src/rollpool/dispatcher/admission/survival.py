@@ -71,7 +71,10 @@ class Tally:
     def end(self, start: int, end: int, weight: float, at_limit: bool) -> None:
         """As `run`, and it ended there, so it was at risk for the whole of its last bin."""
         edge = bisect_left(_EDGES, end, 1, _BINS)
-        self.run(start, _EDGES[edge], weight)
+        if 0 < start == end:  # its tokens were reported first, so its mark is in that bin already
+            self._tokens[edge - 1] += weight * (_EDGES[edge] - end)
+        else:
+            self.run(start, _EDGES[edge], weight)
         (self._at_limit if at_limit else self._ended)[edge - 1] += weight
 
     def table(self) -> tuple[Bins, Bins, Bins]:
