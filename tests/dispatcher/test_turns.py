@@ -1,5 +1,6 @@
 """Whose work goes next."""
 
+import json
 from collections import Counter
 
 from rollpool.dispatcher.core.sending import PASSED_OVER_LIMIT_S
@@ -87,3 +88,35 @@ def test_a_big_request_runs_under_steady_small_ones():
         pool.answer(pool.on("r0")[0], 1)
         pool.wait(0.1)
     assert rounds > 10, "the small ones should have gone ahead at first"
+
+
+def test_a_job_whose_groups_stay_together_gets_its_share_beside_single_samples():
+    pool = Pool(jobs=("a", "b"), slots=32)
+    for i in range(400):
+        pool.submit(f"a{i}")
+        pool.submit(f"b{i}", job="b", n=8, prompt=1000)
+    for _ in range(200):
+        pool.answer(pool.on("r0")[0], 100)
+    sends = Counter(sent.request_id[0] for sent in pool.history[32:])
+    assert 0.8 < sends["b"] / sends["a"] < 1.2
+
+
+def test_a_new_reader_counts_its_backlog_against_the_partition_that_it_names():
+    pool = Pool(slots=1)
+    pool.reports["r0"].replica.labels["partition"] = "east"
+    pool.report()
+    pool.submit("a0", n=4, partition="east")
+    pool.replace_reader()
+    pool.wait(1)
+    whole, east = pool.core.admission.statuses(pool.now_s, {})
+    assert east.outstanding_tokens == whole.outstanding_tokens > 0
+
+
+def test_a_full_bucket_does_not_make_other_replicas_look_saturated(monkeypatch):
+    routing = {"buckets": [{"id": "first", "worker_ids": ["r0"]}]}
+    pool = Pool(2, slots=1, config=json.dumps({"models": [{"name": "model", "routing": routing}]}))
+    pool.submit("a0", n=4)
+    shown = []
+    monkeypatch.setattr(pool.core.admission, "observe", lambda _, replicas: shown.append(replicas))
+    pool.wait(1)
+    assert [replica.saturated for replica in shown[-1]] == [True, False]

@@ -68,6 +68,8 @@ class Ledger:
         max_tokens = params.max_tokens if params.HasField("max_tokens") else None
         room = (self.view.max_context or UNKNOWN_CONTEXT_TOKENS) - len(prompt) // TOKEN_BYTES
         partition, session, endpoint = message.partition, message.session_id, entry.endpoint
+        # A new reader meets its backlog before any replica, so it cannot yet tell a name unknown.
+        named = partition in self.fleet.partitions or not self.fleet.replicas
         self._order += 1
         request = Request(
             entry_id=item.entry_id,
@@ -96,7 +98,7 @@ class Ledger:
             ticket=self._admission.open(
                 now_s,
                 job_uid=job.uid,
-                partition=partition if partition in self.fleet.partitions else "",
+                partition=partition if named else "",
                 request=message,
                 prompt=prompt,
                 n=n,

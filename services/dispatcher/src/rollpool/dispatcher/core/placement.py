@@ -46,6 +46,7 @@ class Placement:
     def __init__(self, fleet: Fleet, admission: Admission, pace: Pace) -> None:
         self._fleet, self._admission, self._pace = fleet, admission, pace
         self._turn = 0
+        self.contested = False  # other lanes would take any room that one waited to add up
 
     @property
     def applies(self) -> bool:
@@ -82,7 +83,8 @@ class Placement:
 
         replica = next((r for r in wanted if admits(r)), None)
         if replica is None:
-            count = min(request.unsent_count, TOGETHER_SAMPLES) if together else 1
+            waits = together and not self.contested
+            count = min(request.unsent_count, TOGETHER_SAMPLES) if waits else 1
             replica = self._shortest_step(request, demand, kv_need, count if checked else 0, admits)
         if replica is None:
             reasons = (refusal(bucket, r, demand) for r in self._fleet.replicas if usable(r))

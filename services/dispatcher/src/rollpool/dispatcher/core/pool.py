@@ -296,14 +296,15 @@ class PoolCore:
         rate = (tokens - self._observed_tokens) / (now_s - self._observed_s)
         self._tokens_per_s += (rate - self._tokens_per_s) / 4
         self._observed_s, self._observed_tokens = now_s, tokens
-        crowded = {lane.key.partition for lane in self.ledger.queue.lanes() if lane.wants_room}
+        held = [lane for lane in self.ledger.queue.lanes() if lane.wants_room]
+        crowded = {r for lane in held for stage in self.fleet.stages(lane) for r in stage}
         for replica in self.fleet.replicas:
             replica.refresh(now_s)
         self.pace.fit(now_s, self.fleet.replicas)
         self.admission.observe(
             now_s,
             [
-                replica.telemetry(now_s, "" in crowded or replica.partition in crowded)
+                replica.telemetry(now_s, replica in crowded)
                 for replica in self.fleet.replicas
                 if replica.mode != "prefill"
             ],

@@ -40,6 +40,7 @@ class Sender:
         for lane in [lane for lane in self._holds if not lane.requests]:
             self._end_hold(lane)
         lanes = list(self._queue.lanes())
+        self._placement.contested = len(lanes) > 1
         held_back: list[Lane] = []
         while lanes:
             lane = next_lane(lanes)
