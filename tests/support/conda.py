@@ -7,7 +7,9 @@ from pathlib import Path
 
 import rattler
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollpool-tests" / "conda"
+CACHE = (
+    Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollpool-tests" / "conda"
+)
 
 
 def program(name, package=None):
