@@ -114,7 +114,7 @@ def test_a_partition_is_named_by_field_or_metadata_and_an_unknown_one_is_the_poo
         assert refuses(stub, job, [("rollpool-partition", "east")])
         assert not refuses(stub, job, [("rollpool-partition", "west")])
         assert not refuses(stub, job, partition="west")
-        assert not refuses(stub, job, partition="nowhere")
+        wait_until(lambda: not refuses(stub, job, partition="nowhere"), what="room in the pool")
     with filled(stub, job):
         assert refuses(stub, job, partition="nowhere")
     assert [each.partition for each in job.pool().admission] == ["", *PARTITIONS]

@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 
 from rollpool.common.config import Config
@@ -96,6 +97,6 @@ def test_an_attempt_is_not_adopted_by_another_request_that_was_given_its_entry_i
     pool.submit("a")
     pool.make(pool.of("a")[0], 32)
     after_failover.submit("b")
-    pool.entries = {"b": after_failover.entries["b"]._replace(entry_id="entry-a")}
+    pool.entries = {"b": msgspec.structs.replace(after_failover.entries["b"], entry_id="entry-a")}
     pool.replace_reader()
     assert [(sent.request_id, sent.prior_tokens) for sent in pool.running.values()] == [("b", 0)]

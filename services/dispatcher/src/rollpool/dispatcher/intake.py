@@ -22,8 +22,8 @@ from rollpool.dispatcher.batching import Batcher
 from rollpool.dispatcher.checks import check_request
 from rollpool.dispatcher.cluster import Cluster, KnownJob
 from rollpool.dispatcher.core.ledger import UNKNOWN_CONTEXT_TOKENS
-from rollpool.dispatcher.store.keys import FINGERPRINT_BYTES, JobRef, Record
-from rollpool.dispatcher.store.requests import Candidate, RequestStore
+from rollpool.dispatcher.store.keys import JobRef, Record
+from rollpool.dispatcher.store.requests import Candidate, RequestStore, Terms
 from rollpool.internal.v1.stream_pb2 import Entry
 from rollpool.v1.sampling_pb2 import Acceptance, SampleRequest
 
@@ -32,6 +32,7 @@ MEMORY_SHARE = 0.7
 # One job may hold this share of that, so that its backlog does not shut the others out.
 JOB_SHARE = 0.5
 _MEMORY_POLL_S = 0.25
+_FINGERPRINT_DIGITS = 32
 _BACKLOG_RETRY_S = 1.0
 
 _BACKLOG_LIMITS = {
@@ -156,12 +157,12 @@ def _candidate(
     digest = hashlib.sha256(
         b"%d:" % len(prompt) + prompt + rest.SerializeToString(deterministic=True)
     )
-    fingerprint = digest.digest()[:FINGERPRINT_BYTES]
+    fingerprint = digest.hexdigest()[:_FINGERPRINT_DIGITS]
 
     if traceparent and tracing.is_traceparent(traceparent):
         rest.traceparent = traceparent
     params, revision, first_number = rest.params, rest.revision, -1
-    rest.request_id = request.request_id or f"{random.getrandbits(128):032x}"
+    rest.request_id = request_id = request.request_id or f"{random.getrandbits(128):032x}"
     deadline_ms = now_ms + int((rest.deadline_s or DEFAULT_DEADLINE_S) * 1000)
     if request.HasField("first_acceptance"):
         first = request.first_acceptance
@@ -181,11 +182,9 @@ def _candidate(
         deadline_unix_ms=deadline_ms,
         endpoint=endpoint,
     )
-    return Candidate(
-        request_id=rest.request_id,
-        fingerprint=fingerprint,
+    terms = Terms(
+        request_id=request_id,
         record_head=Record.head(fingerprint, params.seed, deadline_ms),
-        entry=entry.SerializeToString(),
         n=rest.n or 1,
         limit=params.max_tokens if params.HasField("max_tokens") else max(room, 1),
         prompt_bytes=len(prompt),
@@ -195,22 +194,24 @@ def _candidate(
         rollout_id=rest.rollout_id,
         partition=rest.partition,
     )
+    return Candidate(terms, fingerprint, entry.SerializeToString())
 
 
 def _answer(
     job: KnownJob, candidate: Candidate, verdict: Record | str | None, limits: Limits
 ) -> Answer:
-    codes, job_id = grpc.StatusCode, job.view.job_id
+    terms = candidate.terms
     if isinstance(verdict, Record):
         if verdict.fingerprint == candidate.fingerprint:
-            return verdict.acceptance(candidate.request_id)
-        message = f"request {candidate.request_id!r} exists with other content; use a new id"
-        return RollpoolError(codes.ALREADY_EXISTS, "REQUEST_CONFLICT", message)
+            return verdict.acceptance(terms.request_id)
+        message = f"request {terms.request_id!r} exists with other content; use a new id"
+        return RollpoolError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_CONFLICT", message)
+    codes, job_id = grpc.StatusCode, job.view.job_id
     cause, _, delay_ms = (verdict or "").partition(":")
     if cause == "revision":
-        return _missing_revision(job, candidate)
+        return _missing_revision(job, terms)
     if cause == "closed":
-        message = f"rollout {candidate.rollout_id!r} is closed and takes no new request"
+        message = f"rollout {terms.rollout_id!r} is closed and takes no new request"
         return RollpoolError(codes.FAILED_PRECONDITION, "ROLLOUT_CLOSED", message)
     if cause == "admission":
         message = f"job {job_id!r} has more work ahead than its share of the pool; try again later"
@@ -225,9 +226,9 @@ def _answer(
     return RollpoolError(codes.RESOURCE_EXHAUSTED, "BACKLOG_FULL", message, _BACKLOG_RETRY_S)
 
 
-def _missing_revision(job: KnownJob, candidate: Candidate) -> RollpoolError:
-    name, revisions = candidate.revision, job.view.revisions
-    if any(r.name == name and candidate.first_number in (-1, r.number) for r in revisions):
+def _missing_revision(job: KnownJob, terms: Terms) -> RollpoolError:
+    name, revisions = terms.revision, job.view.revisions
+    if any(r.name == name and terms.first_number in (-1, r.number) for r in revisions):
         return _being_restored(f"revision {name!r}")
     newest = ", ".join(repr(revision.name) for revision in list(revisions)[-5:])
     return not_found(

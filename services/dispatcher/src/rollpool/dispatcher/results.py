@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -108,7 +107,8 @@ class Results:
     def __init__(self, redis: Redis, store: RequestStore, holder: str) -> None:
         self._redis, self._holder = redis, holder
         self._watches: set[Watch] = set()
-        self._by_request: dict[tuple[str, str], list[Watch]] = defaultdict(list)
+        # By job uid and request id. A watch's requests share one tuple unless others watch them.
+        self._watching: dict[str, dict[str, tuple[Watch, ...]]] = {}
         self._heard_s = time.monotonic()
         self.outage: Exception | None = None
         self.relay = Relay()
@@ -117,23 +117,24 @@ class Results:
     @contextlib.contextmanager
     def watch(self, job: JobRef, request_ids: Iterable[str]) -> Iterator[Watch]:
         watch = Watch(self, job, request_ids)
-        keys = [(job.uid, request_id) for request_id in watch.waiting]
+        watched, alone = list(watch.waiting), (watch,)
         self._watches.add(watch)
-        for key in keys:
-            self._by_request[key].append(watch)
+        watching = self._watching.setdefault(job.uid, {}) if watched else {}
+        for request_id in watched:
+            watching[request_id] = watching.get(request_id, ()) + alone
         try:
             yield watch
         finally:
             self._watches.remove(watch)
-            for key in keys:
-                watches = self._by_request[key]
-                watches.remove(watch)
-                if not watches:
-                    del self._by_request[key]
+            for request_id in watched:
+                if (watches := watching.pop(request_id)) != alone:
+                    watching[request_id] = tuple(other for other in watches if other is not watch)
+            if watched and not watching:
+                del self._watching[job.uid]
 
     def on_saved(self, job_uid: str, request_id: str, result: bytes | None) -> None:
         """Without the result itself, its watchers fetch it."""
-        for watch in self._by_request.get((job_uid, request_id), ()):
+        for watch in self._watching.get(job_uid, {}).get(request_id, ()):
             if result is None:
                 watch.ask_again([request_id])
             else:

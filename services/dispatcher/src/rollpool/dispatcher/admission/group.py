@@ -84,6 +84,8 @@ class Group:
             return length
         prior = self.shape.prior
         if self._levels_of is not prior:
+            if not (self.past[0] or self.finished or any(self.lengths)):
+                return min(prior.mean_tokens, self.limit)
             self._levels, self._levels_of = self._weigh(), prior
         mean, variance = self._levels[length > 0]
         variance += prior.within

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
+
+import msgspec
 
 from rollpool.common.continuation import why_not_continuable
 from rollpool.common.errors import RollpoolError, invalid
@@ -32,7 +33,7 @@ WRITTEN_AHEAD_OUTCOMES = 256
 WRITTEN_AT_ONCE_SEQUENCES = 4096
 
 
-class StreamEntry(NamedTuple):
+class StreamEntry(msgspec.Struct, gc=False):
     entry_id: str
     entry: Entry
     revision: str

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 
 from rollpool.common import errors
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from rollpool.dispatcher.core.replica import Replica
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     """Tokens from one report, kept as the agent sent them."""
 
     data: bytes  # a serialized Sequence; protobuf merges such strings when they are joined

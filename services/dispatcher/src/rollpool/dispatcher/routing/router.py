@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from rollpool.common.config import RoutingConfig, Stage
 from rollpool.dispatcher.routing.buckets import Bucket, build_tables
@@ -20,8 +21,7 @@ from rollpool.dispatcher.routing.target import Demand, Target
 _MAX_BUCKETS_NAMED = 8  # in one error message
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(msgspec.Struct):
     target: Target
     bucket: Bucket
     uncached_tokens: int  # what sending it adds to the target's pending_prefill

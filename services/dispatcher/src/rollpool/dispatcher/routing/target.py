@@ -6,6 +6,8 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 
 @dataclass(eq=False)
 class Target:
@@ -26,8 +28,7 @@ class Target:
     foreign_kv: int = 0
 
 
-@dataclass(slots=True)
-class Demand:
+class Demand(msgspec.Struct, gc=False):
     """One sequence that wants a replica."""
 
     prompt: bytes  # little-endian uint32; a group's sequences share one object

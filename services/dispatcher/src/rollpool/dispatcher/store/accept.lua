@@ -1,5 +1,5 @@
 -- Accepts a batch of one job's requests: pins each one's revision and adds it to the stream, unless
--- its id is known. Gives for each "+" and its record, or "-" and the cause of a refusal.
+-- its id is known. Gives for each its record, or "-" and the cause of a refusal.
 local catalog, stream = KEYS[1], KEYS[2]
 local prefix, job, now_ms = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local max_requests, max_prompt_bytes = tonumber(ARGV[4]), tonumber(ARGV[5])
@@ -37,12 +37,14 @@ local function is_closed(rollout)
   return closed[rollout]
 end
 
-local function accept(header, entry)
-  local n, limit, size, continued, first_number, id, head, wanted, rollout, partition =
-    struct.unpack("<I4I4I4Bi8I4c0I4c0I4c0I4c0I4c0", header)
-  local key = prefix .. "request:" .. job .. ":" .. id
-  local known = redis.call("GET", key)
-  if known and known ~= "c" then return "+" .. known end
+local batch, keys, key_prefix = cmsgpack.unpack(ARGV[8]), {}, prefix .. "request:" .. job .. ":"
+for i, terms in ipairs(batch) do keys[i] = key_prefix .. terms[1] end
+local stored, records = redis.call("MGET", unpack(keys)), {}
+local writes = {}
+
+local function accept(key, known, terms, entry)
+  if known and known ~= "c" then return known end
+  local _, head, n, limit, size, continued, wanted, first_number, rollout, partition = unpack(terms)
 
   local number, name = find_revision(wanted)
   if not number or (first_number >= 0 and tonumber(number) ~= first_number) then
@@ -54,25 +56,28 @@ local function accept(header, entry)
     if requests >= max_requests then return "-requests" end
     if requests > 0 and prompt_bytes + size > max_prompt_bytes then return "-prompt_bytes" end
     if stored_bytes >= max_stored_bytes then return "-stored_bytes" end
-    local delay_ms = gate.admit(job, partition, n, limit, continued == 1)
+    local delay_ms = gate.admit(job, partition, n, limit, continued)
     if delay_ms > 0 then return "-admission:" .. math.ceil(delay_ms) end
   end
 
   local record = head .. number .. ":" .. name
   redis.call("XADD", stream, "*",
     "e", entry, "v", number, "r", name, "c", known and "1" or "0", "w", rewinds or "0")
-  redis.call("SET", key, record)
+  records[key], writes[#writes + 1], writes[#writes + 2] = record, key, record
   pins[number] = (pins[number] or 0) + 1
   requests, prompt_bytes = requests + 1, prompt_bytes + size
-  return "+" .. record
+  return record
 end
 
 local answers = {}
-for i = 8, #ARGV, 2 do answers[#answers + 1] = accept(ARGV[i], ARGV[i + 1]) end
-gate.flush()
+for i, key in ipairs(keys) do
+  answers[i] = accept(key, records[key] or stored[i], batch[i], ARGV[8 + i])
+end
 if next(pins) then
+  redis.call("MSET", unpack(writes))
   for number, count in pairs(pins) do redis.call("HINCRBY", catalog, "pins:" .. number, count) end
   redis.call("HSET", usage_key, "requests", requests, "prompt_bytes", prompt_bytes)
   redis.call("PERSIST", usage_key)
 end
+gate.flush()
 return answers

@@ -3,8 +3,8 @@
 -- once it holds `max_bytes`.
 local prefix, job, max_bytes = KEYS[1], ARGV[1], tonumber(ARGV[2])
 local answers, size = {}, 0
-for i = 3, #ARGV do
-  local name = job .. ":" .. ARGV[i]
+for _, id in ipairs(cmsgpack.unpack(ARGV[3])) do
+  local name = job .. ":" .. id
   local ttl_ms = redis.call("PTTL", prefix .. "request:" .. name)
   local answer = ttl_ms == -1 and 1 or 0
   if ttl_ms >= 0 then

@@ -19,6 +19,8 @@ from __future__ import annotations
 from importlib import resources
 from typing import NamedTuple
 
+import msgspec
+
 from rollpool.v1.sampling_pb2 import Acceptance
 
 POOLS_KEY = "rollpool:dispatcher:pools"  # every pool that has a lease, so that none is left behind
@@ -26,7 +28,6 @@ POOLS_KEY = "rollpool:dispatcher:pools"  # every pool that has a lease, so that 
 SAVED_CHANNEL = "rollpool:dispatcher:saved"
 # Messages on it are lists of a job uid, a request id and a Chunk of that streamed request.
 CHUNKS_CHANNEL = "rollpool:dispatcher:chunks"
-FINGERPRINT_BYTES = 16
 
 
 def script(name: str) -> str:
@@ -45,25 +46,24 @@ class Notice(NamedTuple):
     requests: list[tuple[str, str]] | None
 
 
-class Record(NamedTuple):
-    """What was chosen for a request: `<fingerprint><seed>:<deadline_ms>:<number>:<revision>`."""
+class Record(msgspec.Struct, gc=False):
+    """What was chosen for a request: `<fingerprint>:<seed>:<deadline_ms>:<number>:<revision>`."""
 
-    fingerprint: bytes
+    fingerprint: str
     seed: int
     deadline_ms: int
     revision_number: int
     revision: str
 
     @staticmethod
-    def head(fingerprint: bytes, seed: int, deadline_ms: int) -> bytes:
+    def head(fingerprint: str, seed: int, deadline_ms: int) -> str:
         """The start of a record, which the accept script completes."""
-        return b"%s%d:%d:" % (fingerprint, seed, deadline_ms)
+        return f"{fingerprint}:{seed}:{deadline_ms}:"
 
     @staticmethod
     def parse(data: bytes) -> Record:
-        seed, deadline_ms, number, revision = data[FINGERPRINT_BYTES:].split(b":", 3)
-        fingerprint = data[:FINGERPRINT_BYTES]
-        return Record(fingerprint, int(seed), int(deadline_ms), int(number), revision.decode())
+        fingerprint, seed, deadline_ms, number, revision = data.decode().split(":", 4)
+        return Record(fingerprint, int(seed), int(deadline_ms), int(number), revision)
 
     def acceptance(self, request_id: str) -> Acceptance:
         acceptance = Acceptance(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import grpc
+import msgspec
 from redis.asyncio import Redis
 
 from rollpool.common.catalog import catalog_key, pool_prefix
@@ -24,13 +23,11 @@ _EARLY_CANCEL_MS = 3600 * 1000
 _CLOSED_ROLLOUT_MS = 24 * 3600 * 1000
 
 
-class Candidate(NamedTuple):
-    """A checked request, as the accept script wants it."""
+class Terms(msgspec.Struct, array_like=True, gc=False):
+    """What the accept script judges a request by, in the order that it reads them."""
 
     request_id: str
-    fingerprint: bytes
-    record_head: bytes
-    entry: bytes
+    record_head: str
     n: int
     limit: int  # the most tokens that a sequence may make
     prompt_bytes: int
@@ -41,9 +38,16 @@ class Candidate(NamedTuple):
     partition: str
 
 
-def pack_texts(*texts: bytes) -> bytes:
-    """Strings as Lua's `struct.unpack` reads them with "I4c0"."""
-    return b"".join([len(text).to_bytes(4, "little") + text for text in texts])
+class Candidate(msgspec.Struct, gc=False):
+    """A checked request."""
+
+    terms: Terms
+    fingerprint: str
+    entry: bytes
+
+
+# redis-py spends microseconds on each argument, so a batch's small fields travel as one.
+pack = msgspec.msgpack.Encoder().encode
 
 
 class RequestStore:
@@ -77,23 +81,23 @@ class RequestStore:
             limits.max_pending_prompt_bytes,
             limits.max_stored_result_bytes,
             memory_bytes,
+            pack([candidate.terms for candidate in batch]),
         ]
-        for c in batch:
-            numbers = struct.pack(
-                "<IIIBq", c.n, c.limit, c.prompt_bytes, c.continued, c.first_number
-            )
-            texts = c.revision.encode(), c.rollout_id.encode(), c.partition.encode()
-            args += numbers + pack_texts(c.request_id.encode(), c.record_head, *texts), c.entry
+        args += [candidate.entry for candidate in batch]
         answers = await self._accept([catalog_key(*job), prefix + "stream"], args)
         if answers is None:
             return None
-        return [Record.parse(a[1:]) if a.startswith(b"+") else a[1:].decode() for a in answers]
+        return [a[1:].decode() if a.startswith(b"-") else Record.parse(a) for a in answers]
 
     async def fetch(self, job: JobRef, request_ids: Sequence[str]) -> list[bytes | int]:
         """Each one's serialized result, or UNKNOWN, PENDING or EXPIRED."""
         answers: list[bytes | int] = []
         while len(answers) < len(request_ids):
-            args = [job.uid, str(_FETCH_BYTES), *request_ids[len(answers) :]]
+            args: list[str | bytes | int] = [
+                job.uid,
+                _FETCH_BYTES,
+                pack(request_ids[len(answers) :]),
+            ]
             answers += await self._fetch([pool_prefix(job.pool_id)], args)
         return answers
 
@@ -102,7 +106,7 @@ class RequestStore:
         return Record.parse(data) if isinstance(data, bytes) and data != b"c" else None
 
     async def release(self, job: JobRef, request_ids: Sequence[str]) -> None:
-        await self._release([pool_prefix(job.pool_id)], [job.uid, *request_ids])
+        await self._release([pool_prefix(job.pool_id)], [job.uid, pack(request_ids)])
 
     async def cancel(self, job: JobRef, request_ids: Sequence[str], limits: Limits) -> None:
         marks = [_key("request", job, request_id) for request_id in request_ids]

@@ -7,20 +7,23 @@ local prefix, epoch, ttl_ms, channel, notice = ARGV[1], ARGV[2], tonumber(ARGV[3
 if redis.call("HGET", lease, "epoch") ~= epoch then return false end
 
 local expiry_ms = redis.call("TIME")[1] * 1000 + 1000 + ttl_ms
+-- As text, since Redis would otherwise format each number anew for each command.
+local result_expiry = string.format("%d", expiry_ms)
+local record_expiry = string.format("%d", expiry_ms + ttl_ms)
 local jobs, late = {}, {}
-for i = 6, #ARGV, 2 do
-  local size, struck, entry_id, job, number, id = struct.unpack("<I4BI4c0I4c0I4c0I4c0", ARGV[i])
+for i, request in ipairs(cmsgpack.unpack(ARGV[6])) do
+  local entry_id, job, id, number, size, struck = unpack(request)
   if redis.call("XDEL", stream, entry_id) == 1 then
-    local name = job .. ":" .. id
-    redis.call("SET", prefix .. "result:" .. name, ARGV[i + 1], "PXAT", expiry_ms)
-    redis.call("PEXPIREAT", prefix .. "request:" .. name, expiry_ms + ttl_ms)
-    if struck == 1 then redis.call("HDEL", prefix .. "strikes", entry_id) end
+    local result = ARGV[6 + i]
+    redis.call("SET", prefix .. "result:" .. job .. ":" .. id, result, "PXAT", result_expiry)
+    redis.call("PEXPIREAT", prefix .. "request:" .. job .. ":" .. id, record_expiry)
+    if struck then redis.call("HDEL", prefix .. "strikes", entry_id) end
     local sum = jobs[job] or {requests = 0, prompt_bytes = 0, stored = 0, pins = {}}
     jobs[job] = sum
     sum.requests, sum.prompt_bytes = sum.requests + 1, sum.prompt_bytes + size
-    sum.stored, sum.pins[number] = sum.stored + #ARGV[i + 1], (sum.pins[number] or 0) + 1
+    sum.stored, sum.pins[number] = sum.stored + #result, (sum.pins[number] or 0) + 1
   else
-    late[#late + 1] = (i - 6) / 2
+    late[#late + 1] = i - 1
   end
 end
 

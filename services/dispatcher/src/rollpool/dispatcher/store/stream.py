@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import struct
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from rollpool.dispatcher.core.ledger import StreamEntry
 from rollpool.dispatcher.core.outbox import Outcome
 from rollpool.dispatcher.core.request import Request
 from rollpool.dispatcher.store.keys import CHUNKS_CHANNEL, POOLS_KEY, SAVED_CHANNEL, Notice, script
-from rollpool.dispatcher.store.requests import pack_texts
+from rollpool.dispatcher.store.requests import pack
 from rollpool.internal.v1.stream_pb2 import Cancellation, Entry
 from rollpool.v1.sampling_pb2 import Chunk
 
@@ -101,7 +101,7 @@ class PoolStream:
             if b"x" in fields:
                 entries.append((entry_id, Cancellation.FromString(fields[b"x"])))
                 continue
-            entry, revision = Entry.FromString(fields[b"e"]), fields[b"r"].decode()
+            entry, revision = Entry.FromString(fields[b"e"]), sys.intern(fields[b"r"].decode())
             cancelled, rewinds = fields[b"c"] == b"1", int(fields[b"w"])
             item = StreamEntry(entry_id, entry, revision, int(fields[b"v"]), cancelled, rewinds)
             entries.append((entry_id, item))
@@ -110,19 +110,21 @@ class PoolStream:
     async def save(self, outcomes: Sequence[Outcome], ttl_s: float) -> set[int]:
         """Returns the positions of those that were not their request's first."""
         notice = self._notice([(r.job.uid, r.request_id) for r, _ in outcomes], self._holder)
-        args: list[str | bytes | int] = [
-            self._prefix, self.epoch, int(ttl_s * 1000), SAVED_CHANNEL, notice
-        ]  # fmt: skip
-        for request, result in outcomes:
-            struck = bool(request.strikes or request.struck_under)
-            texts = (
+        requests = [
+            (
                 request.entry_id,
                 request.job.uid,
-                str(request.revision_number),
                 request.request_id,
+                request.revision_number,
+                len(request.prompt),
+                bool(request.strikes or request.struck_under),
             )
-            header = struct.pack("<IB", len(request.prompt), struck)
-            args += header + pack_texts(*map(str.encode, texts)), result
+            for request, _ in outcomes
+        ]
+        args: list[str | bytes | int] = [
+            self._prefix, self.epoch, int(ttl_s * 1000), SAVED_CHANNEL, notice, pack(requests)
+        ]  # fmt: skip
+        args += [result for _, result in outcomes]
         late = await self._save(self._keys[:2], args)
         if late is None:
             raise LeaseLost
