@@ -1,6 +1,7 @@
 """Trouble with one job, one revision or one stream entry goes no further."""
 
 import json
+from collections import Counter
 
 import msgspec
 import pytest
@@ -100,3 +101,25 @@ def test_an_attempt_is_not_adopted_by_another_request_that_was_given_its_entry_i
     pool.entries = {"b": msgspec.structs.replace(after_failover.entries["b"], entry_id="entry-a")}
     pool.replace_reader()
     assert [(sent.request_id, sent.prior_tokens) for sent in pool.running.values()] == [("b", 0)]
+
+
+def test_a_job_whose_every_request_kills_engines_rests_until_it_publishes():
+    pool = Pool(jobs=("a", "b"), slots=4)
+    for i in range(50):
+        pool.submit(f"a{i}")
+        pool.submit(f"b{i}", job="b")
+    for _ in range(400):
+        pool.wait(0.1)
+        if any(sent.request_id[0] == "a" for sent in pool.running.values()):
+            pool.reports["r0"].load_id += 1
+            pool.report(
+                progress=[pool.progress(s, 0, work.ATTEMPT_END_LOST) for s in pool.on("r0")]
+            )
+        elif pool.running:
+            pool.answer(pool.on("r0")[0], 3)
+    outcomes = Counter((name[0], result.error.reason) for name, result in pool.results.items())
+    assert outcomes == {("a", "REQUEST_KILLS_ENGINES"): 3, ("b", ""): 50}
+    assert pool.why("a49") == "backoff"
+    pool.publish("mended")
+    pool.wait(0.1)
+    assert pool.running

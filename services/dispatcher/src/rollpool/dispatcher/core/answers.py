@@ -61,6 +61,7 @@ class Answers:
             if progress.prompt_logprobs:
                 request.prompt_logprobs = progress.prompt_logprobs
             request.job.breakers.pop(attempt.replica.id, None)
+            request.job.killers = 0
             self._pace.on_finish(now_s, attempt)
             self._detach(attempt, keep=True)
             return self._finish(now_s, sequence)
@@ -260,6 +261,8 @@ class Answers:
             f"other work, so it is not tried again. The last: {error}",
         )
         self.fail(now_s, request, failure)
+        if len(self._ledger.view.jobs) > 1:
+            request.job.note_killer(now_s, (replica.id for replica in self._ledger.fleet.replicas))
         return True
 
     def _set_strikes(self, now_s: float, request: Request, strikes: int) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from rollpool.common.errors import RollpoolError, not_found
-from rollpool.dispatcher.core.breaker import Breaker
+from rollpool.dispatcher.core.breaker import BREAKER_REQUESTS, Breaker
 from rollpool.internal.v1.control_pb2 import EndedJob, JobView
 
 if TYPE_CHECKING:
     from rollpool.dispatcher.core.queue import Lane, LaneKey
     from rollpool.dispatcher.core.request import Request
+
+# Long beside an engine's restart, so that other jobs have the pool most of the time.
+KILLER_RESTS_S = (60.0, 240.0, 600.0)
 
 
 class Revision(NamedTuple):
@@ -34,6 +38,7 @@ class Job:
     followers: set[Request] = field(default_factory=set)  # those with follow_latest
     lanes: dict[LaneKey, Lane] = field(default_factory=dict)
     breakers: dict[str, Breaker] = field(default_factory=dict)  # by replica id, until a success
+    killers: int = 0  # requests failed for killing engines, since its last success or publish
     charged_tokens: float = 0.0
     running: int = 0
     normal_streak: int = 0  # sequences sent since its last background one
@@ -43,7 +48,11 @@ class Job:
             r.number: Revision(r.number, r.name, r.weights.digest, r.weights.path)
             for r in view.revisions
         }
-        self.latest = self.revisions[view.revisions[-1].number]
+        latest = self.revisions[view.revisions[-1].number]
+        if self.killers and latest != self.latest:
+            self.killers = 0
+            self.breakers.clear()
+        self.latest = latest
         self.last_number = view.last_number
         self.rewinds = view.rewinds
 
@@ -58,6 +67,14 @@ class Job:
     def resting(self, now_s: float) -> list[str]:
         """The replicas that it keeps away from for now."""
         return [id for id, breaker in self.breakers.items() if breaker.rests_until_s > now_s]
+
+    def note_killer(self, now_s: float, replica_ids: Iterable[str]) -> None:
+        """After a few in a row its weights are the likely cause, and it rests on these replicas."""
+        self.killers += 1
+        if self.killers >= BREAKER_REQUESTS:
+            rests_s = KILLER_RESTS_S[: self.killers - BREAKER_REQUESTS + 1]
+            for replica_id in replica_ids:
+                self.breakers[replica_id] = Breaker(rests_until_s=now_s + rests_s[-1])
 
     def add(self, request: Request) -> None:
         self.requests[request.request_id] = request
