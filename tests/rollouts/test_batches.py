@@ -122,6 +122,39 @@ def test_a_prompt_that_the_pool_refuses_fails_alone(job):
     assert batch.report.failed == 2
 
 
+def test_a_prompt_or_a_turn_that_does_not_fit_fails_alone(job):
+    async def episode(prompt, context):
+        await context.sample([5], **({"max_tokens": 0} if prompt.token_ids[0] == 7 else {}))
+        return context.member
+
+    for scoring in ({"reward": by_index}, {"episode": episode}):
+        rollouts = job.rollouts([[5], [7] * 100_000, [6]], n=2, max_tokens=4, **scoring)
+        batch = rollouts.next_batch(groups=2)
+        assert ([group.draw for group in batch.groups], batch.report.failed) == ([0, 2], 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"temperature": 0.001},
+        {"max_tokens": 10**6},
+        {"min_tokens": 9, "max_tokens": 8},
+        {"stop_token_ids": [10**6]},
+        {"tags": {"key": "x" * 1000}},
+        {"n": 2000},
+    ],
+)
+def test_an_option_that_the_pool_refuses_raises_and_loses_no_prompt(job, options):
+    rollouts = job.rollouts(numbered(), **{"n": 2, "reward": by_index, **options})
+    with pytest.raises(RollpoolError, match=next(iter(options))) as raised:
+        rollouts.next_batch(groups=2)
+    assert raised.value.reason == "INVALID_ARGUMENT"
+    mended = job.rollouts(numbered(), n=2, reward=by_index)
+    mended.load_state_dict(rollouts.state_dict())
+    assert places(mended.next_batch(groups=2)) == [0, 1]
+
+
 def test_rejecting_every_group_stops_and_says_why(job):
     rollouts = job.rollouts(numbered(), n=2, reward=lambda prompt, sequence: 0.95)
     with pytest.raises(ShortBatchError, match="equal rewards: 100") as raised:

@@ -42,7 +42,8 @@ class Collection:
         self._ledger = ledger
         self._source = source
         self._selection = selection
-        self._requests = Requests(job, ledger, revisions, revision, self._abort)
+        options = {**settings.sampling, "n": settings.n}
+        self._requests = Requests(job, ledger, revisions, revision, options, self._abort)
         self._revisions = revisions
         self._work = Work(settings, ledger.seed, self._requests, user)
         self._tasks: list[asyncio.Task[Any]] = []

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -16,6 +16,7 @@ from rollpool.client.future import SampleFuture
 from rollpool.client.results import Sequence
 from rollpool.client.rollouts.draws import Draw
 from rollpool.client.rollouts.ledger import Ledger
+from rollpool.client.rollouts.refusals import blames_options
 from rollpool.client.rollouts.revisions import Revisions
 from rollpool.common.errors import RollpoolError
 
@@ -68,6 +69,7 @@ class Requests:
         ledger: Ledger,
         revisions: Revisions,
         revision: str,
+        options: Mapping[str, Any],
         abort: Callable[[BaseException], None],
     ) -> None:
         self.rollout_id = f"rollout-{uuid.uuid4().hex}"
@@ -75,6 +77,7 @@ class Requests:
         self.closed = False
         self._job = job
         self._ledger = ledger
+        self._options = options  # the arguments that all requests start from
         self._abort = abort  # ends the whole batch
         self._pending: set[asyncio.Task[Any]] = set()
         self._revisions = revisions
@@ -92,7 +95,11 @@ class Requests:
         try:
             return await self._sample(draw, prompt, arguments, record)
         except RollpoolError as error:
-            if error.code in _BATCH_CODES or error.reason in _BATCH_REASONS:
+            if (
+                error.code in _BATCH_CODES
+                or error.reason in _BATCH_REASONS
+                or blames_options(error, arguments, self._options)
+            ):
                 self._abort(error)
             raise
 
