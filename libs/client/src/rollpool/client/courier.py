@@ -40,6 +40,8 @@ _WORTH_A_CALL = 64
 _CHORES_EVERY_S = 0.1
 # How long closing tries to send the last cancels and releases.
 _FAREWELL_S = 2.0
+# Most results that are looked up come sooner, and asking would fetch them a second time.
+_ASK_DEADLINE_AFTER_S = 1.0
 _BATCH_LIMIT_CODES = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
@@ -103,6 +105,7 @@ class Courier:
             due_at = time.monotonic() + deadline_s(request)
             entry = Entry(request, SampleFuture(request_id, self), False, due_at, stored=True)
             self.adopt(entry, self._watch([entry]))
+            self._start(self._learn_deadline(entry), [entry])
         return entry.future
 
     async def status(self, request_id: str) -> RequestStatus:
@@ -272,6 +275,20 @@ class Courier:
                     if not can_retry(error):
                         self.ledger.finish(entry, error)
                 await asyncio.sleep(retry_delay_s(error, failures))
+
+    async def _learn_deadline(self, entry: Entry) -> None:
+        """It only lengthens the wait, so a clock that is ahead cannot cut a short one off."""
+        request = pb.GetRequestRequest(request_id=entry.future.request_id, **self.job)
+        while True:
+            await asyncio.sleep(_ASK_DEADLINE_AFTER_S)
+            if entry.done:
+                return
+            with contextlib.suppress(RollpoolError):  # the watch reports one that lasts
+                deadline = (await self.call("GetRequest", request)).acceptance.deadline_time
+                due_at = time.monotonic() + deadline.ToMilliseconds() / 1000 - time.time()
+                if due_at > entry.due_at:
+                    entry.due_at, entry.overdue = due_at, False
+                return
 
     def _read_results(self, watched: dict[str, list[Entry]], answer: Any) -> None:
         for result in answer.results:

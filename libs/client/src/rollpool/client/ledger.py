@@ -115,9 +115,10 @@ class Ledger:
         obstacle = self.outbox.obstacle(entry)
         cause = obstacle.message if obstacle else "no dispatcher answered"
         what = "had no result" if entry.stored else "was not accepted"
+        # One that is only watched has no job in its request, and not its deadline either.
+        length = f" of {deadline_s(entry.request):g} s" if entry.request.job_id else ""
         return RollpoolError(
             grpc.StatusCode.DEADLINE_EXCEEDED,
             "DEADLINE_EXCEEDED",
-            f"request {entry.future.request_id!r} {what} within its deadline of "
-            f"{deadline_s(entry.request):g} s: {cause}",
+            f"request {entry.future.request_id!r} {what} within its deadline{length}: {cause}",
         )
