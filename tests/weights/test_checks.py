@@ -75,6 +75,7 @@ FULL_CASES = [
     (1, drop("lm_head"), "lacks tensors of the base model: 'lm_head.weight'"),
     (1, rename("", "_orig_mod."), "without '_orig_mod.'"),
     (1, settings("config.json", rms_norm_eps=0.1), "rms_norm_eps = 0.1"),
+    (1, settings("config.json", rope_scaling={"type": "yarn", "factor": 4}), "rope_type = 'yarn'"),
     (1, replace(WHOLE, lambda path: path.with_name("pytorch_model.bin").touch()), "Pickles"),
     (1, replace(WHOLE, os.mkfifo), "not a regular file"),
     (1, replace(WHOLE, os.mkdir), "not a regular file"),

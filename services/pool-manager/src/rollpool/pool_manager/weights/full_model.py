@@ -10,6 +10,7 @@ from typing import Any
 
 from rollpool.pool_manager.weights.base_model import Layout
 from rollpool.pool_manager.weights.folder import MODEL_CONFIG
+from rollpool.pool_manager.weights.positions import differences
 from rollpool.pool_manager.weights.refusal import broken, listed
 from rollpool.pool_manager.weights.tensor_file import TensorType
 from rollpool.pool_manager.weights.tensor_names import (
@@ -82,9 +83,15 @@ def _check_settings(config: Mapping[str, Any], base: Mapping[str, Any]) -> None:
     for key in COMPARED_SETTINGS:
         ours, theirs = _setting(config, key), _setting(base, key)
         if None not in (ours, theirs) and ours != theirs:
-            raise broken(
-                f"{MODEL_CONFIG} has {key} = {ours!r}, but engines run the base model's {theirs!r}."
-            )
+            raise _differs(key, ours, theirs)
+    if difference := next(differences(config, base), None):
+        raise _differs(*difference)
+
+
+def _differs(key: str, ours: object, theirs: object) -> Exception:
+    return broken(
+        f"{MODEL_CONFIG} has {key} = {ours!r}, but engines run the base model's {theirs!r}."
+    )
 
 
 def _setting(config: Mapping[str, Any], key: str) -> object:
