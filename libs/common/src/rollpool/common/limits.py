@@ -11,6 +11,8 @@ GIB = 2**30
 
 BASE_REVISION = "base"
 DEFAULT_DEADLINE_S = 3600.0
+# The only values that vLLM takes for --max-lora-rank.
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 @dataclass(frozen=True, slots=True)

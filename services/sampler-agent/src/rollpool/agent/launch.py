@@ -15,12 +15,11 @@ from urllib.parse import quote
 
 from rollpool.agent.devices import Slot
 from rollpool.common.errors import invalid
+from rollpool.common.limits import LORA_RANKS
 from rollpool.internal.v1.control_pb2 import Assignment
 from rollpool.v1 import resources_pb2 as resources
 
 KV_FLAG = "--kv-transfer-config"
-# The only values that vLLM takes for --max-lora-rank.
-LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 DEFAULT_LORA_RANK = 16
 # vLLM's default of one adapter in a batch would make jobs take turns.
 BATCH_ADAPTERS = 8

@@ -8,8 +8,8 @@ from __future__ import annotations
 import hashlib
 import re
 
+from rollpool.common.limits import LORA_RANKS
 from rollpool.pool_manager.core.records import MODES, Job, Mode, Pool, Replica
-from rollpool.pool_manager.core.specs import LORA_RANKS
 from rollpool.pool_manager.core.state import State
 from rollpool.v1 import resources_pb2 as pb
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from rollpool.common.errors import invalid
-from rollpool.common.limits import Limits, check_id
+from rollpool.common.limits import LORA_RANKS, Limits, check_id
 from rollpool.pool_manager.core.records import Colocation, Spec
 from rollpool.v1 import pool_pb2
 from rollpool.v1 import resources_pb2 as pb
 
 DEFAULT_KEEP_REVISIONS = 4
-# The values of vLLM's --max-lora-rank.
-LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # These are beyond any real fleet, and stop a slip from filling the memory.
 MAX_REPLICAS = 1024
 MAX_GPUS_PER_REPLICA = 64
