@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from rollpool.agent import launch
 from rollpool.agent.command import command
-from rollpool.agent.devices import find_devices, free_memory_bytes
+from rollpool.agent.devices import find_devices, free_memory_bytes, warn_if_gpus_are_missing
 from rollpool.agent.kv_store import KvStore, redirect_store
 from rollpool.common.errors import RollpoolError
 from rollpool.v1 import resources_pb2 as resources
@@ -73,6 +73,30 @@ def test_memory_comes_from_nvml_and_a_machine_without_it_has_cpu_slots(gpus):
     )
     gpus.clear()
     assert [slot.device.product for slot in find_devices(None)] == ["cpu", "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "declared", "in_pod", "warns"),
+    [
+        ("vllm", "2", False, True),
+        ("vllm", None, False, True),
+        ("vllm", "cpu,cpu", False, False),
+        ("local", "2", True, True),
+        ("local", "2", False, False),
+        ("sim", "2", True, False),
+    ],
+)
+def test_an_engine_that_wants_gpus_and_sees_none_is_warned_of(
+    gpus, monkeypatch, caplog, engine, declared, in_pod, warns
+):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    if not in_pod:
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    warn_if_gpus_are_missing(find_devices(declared), declared, engine)
+    assert not caplog.text
+    gpus.clear()
+    warn_if_gpus_are_missing(find_devices(declared), declared, engine)
+    assert ("no GPU is visible" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(

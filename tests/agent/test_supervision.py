@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -103,19 +104,22 @@ async def test_a_killed_front_process_takes_its_tree_along_before_the_restart(fo
         pytest.param(signal.SIGTERM, True, marks=pytest.mark.slow),
     ],
 )
-async def test_no_engine_process_outlives_the_agent(forking, number, starting):
+async def test_no_engine_process_or_folder_outlives_the_agent(forking, number, starting):
     async with start_agent(**forking) as agent:
         if starting:
             agent.manager.assign(faulty(slow_start={"seconds": 600}))
         else:
             await agent.serve(faulty())
         tree = await tree_of(agent)
+        [scratch] = [Path(word) for word in tree[0].cmdline() if "rollpool-replica-" in word]
+        assert scratch.is_dir()
         agent.process.send_signal(number)
         status = await agent.process.wait()
         if number == signal.SIGTERM:
             assert status == 0 and not alive(tree)
             assert agent.manager.reports[-1].leaving
         await async_wait_until(lambda: not alive(tree))
+        assert not scratch.exists()
 
 
 async def test_an_engine_does_not_outlive_its_guard(agent):

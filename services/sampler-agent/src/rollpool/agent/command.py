@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import click
 
 from rollpool.agent.control import EngineAccess
-from rollpool.agent.devices import find_devices
+from rollpool.agent.devices import find_devices, warn_if_gpus_are_missing
 from rollpool.agent.launch import Launcher, choose_engine
 from rollpool.agent.metrics import collect
 from rollpool.agent.node import Node
@@ -151,6 +151,7 @@ async def _serve(
     if not urls:
         host = identity.address.rpartition(":")[0].strip("[]")
         launcher = Launcher(*choose_engine(engine), slots, engine_args, host, log_dir)
+        warn_if_gpus_are_missing(slots, devices, launcher.kind)
     engine_access = EngineAccess.of(urls, access.credentials, engine_api_key.strip())
     state = Node(identity, launcher, urls, engine_access, stall_timeout_s)
     serve_metrics(metrics_listen, lambda: collect(state))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,8 @@ import pynvml
 
 from rollpool.common.errors import invalid
 from rollpool.v1.resources_pb2 import Device
+
+log = logging.getLogger(__name__)
 
 CPU = "cpu"
 DEFAULT_CPU_SLOTS = 2
@@ -60,6 +63,20 @@ def find_devices(declared: str | None) -> list[Slot]:
     if not all(products):
         raise invalid(f'--devices must be a number or a list such as "H100,H100", not {declared!r}')
     return [_declared_slot(i, product, found, ids) for i, product in enumerate(products)]
+
+
+def warn_if_gpus_are_missing(slots: list[Slot], declared: str | None, engine: str) -> None:
+    """It is no error, because vLLM has a CPU build and a pod may be meant to run on a CPU."""
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+    wants_gpus = engine == "vllm" or (engine == "local" and in_pod and declared is not None)
+    if wants_gpus and CPU not in (declared or "") and not any(slot.cuda_id for slot in slots):
+        log.warning(
+            "no GPU is visible, so this node offers %d CPU slots, on which %s fails or is very "
+            "slow. Check nvidia-smi, CUDA_VISIBLE_DEVICES and, in a container, that NVIDIA's "
+            "runtime is in use. If CPUs are meant, list them, as in --devices=cpu,cpu",
+            len(slots),
+            engine,
+        )
 
 
 def free_memory_bytes(slots: list[Slot]) -> list[int]:

@@ -1,14 +1,16 @@
 """Runs an engine so that none of its processes outlives its front process or the agent.
 
 The agent starts this file as the leader of a new session, with a pipe on standard input. A byte
-on the pipe asks for a stop; its end means that the agent is dead. The guard exits, with the
-engine's status, only once the whole tree is gone. It imports nothing of Rollpool, to stay small.
+on the pipe asks for a stop; its end means that the agent is dead, and then the guard also removes
+the replica's temporary folder, its first argument. The guard exits, with the engine's status, only
+once the whole tree is gone. It imports nothing of Rollpool, to stay small.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -52,15 +54,17 @@ def _tree() -> list[int]:
     return [*descendants, *living_members(os.getpid())]
 
 
-def _stop_when_told(engine: subprocess.Popen[bytes]) -> None:
+def _stop_when_told(engine: subprocess.Popen[bytes], orphaned: threading.Event) -> None:
     with suppress(OSError):
         if os.read(0, 1):
             engine.terminate()
             time.sleep(TERMINATE_GRACE_S)
+        else:
+            orphaned.set()
     engine.kill()
 
 
-def _main(argv: list[str]) -> int:
+def _main(scratch: str, argv: list[str]) -> int:
     if sys.platform == "linux":
         # Orphans become our children, so one that starts its own session is still found.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -70,7 +74,8 @@ def _main(argv: list[str]) -> int:
         print(f"Error: cannot run {argv[0]}: {error.strerror}")
         return 127
     signal.signal(signal.SIGTERM, lambda *_: engine.terminate())
-    threading.Thread(target=_stop_when_told, args=(engine,), daemon=True).start()
+    orphaned = threading.Event()
+    threading.Thread(target=_stop_when_told, args=(engine, orphaned), daemon=True).start()
     status = engine.wait()
     while pids := _tree():
         kill_all(pids)
@@ -78,8 +83,10 @@ def _main(argv: list[str]) -> int:
     with suppress(ChildProcessError):
         while True:
             os.wait()
+    if orphaned.is_set():
+        shutil.rmtree(scratch, ignore_errors=True)
     return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1:]))
+    sys.exit(_main(sys.argv[1], sys.argv[2:]))

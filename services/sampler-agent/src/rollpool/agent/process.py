@@ -51,11 +51,11 @@ class EngineProcess:
 
     @classmethod
     async def start(
-        cls, argv: list[str], env: Mapping[str, str], log_file: Path | None
+        cls, argv: list[str], env: Mapping[str, str], scratch: Path, log_file: Path | None
     ) -> EngineProcess:
         try:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", guard.__file__, *argv),
+                *(sys.executable, "-P", guard.__file__, str(scratch), *argv),
                 env=env,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,

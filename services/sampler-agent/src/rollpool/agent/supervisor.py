@@ -142,7 +142,7 @@ class Supervisor:
             f"{assignment.base_model}@{assignment.base_commit}",
         )
         env = launcher.env(assignment, os.environ)
-        self._process = await EngineProcess.start(argv, env, launcher.log_file(assignment))
+        self._process = await EngineProcess.start(argv, env, scratch, launcher.log_file(assignment))
         url = self._replica.identity.engine_url = f"http://127.0.0.1:{port}"
         return url, kv_store
 
