@@ -153,8 +153,9 @@ class Kubelet:
                     env[each["name"]] = self.resolve(self.secret(secret)[key])
                 case _:
                     env[each["name"]] = local(each["value"])
-        program = container.get("command") or ENTRY_POINTS[container["image"].partition(":")[0]]
-        command = [local(word) for word in (*program, *container.get("args", ()))]
+        program = [local(word) for word in container.get("command", ())]
+        command = [*(program or ENTRY_POINTS[container["image"].partition(":")[0]])]
+        command += map(local, container.get("args", ()))
         if command[0] == "redis-server":
             command[0] = str(redis_server.find_server())
         return command, env
