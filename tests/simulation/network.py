@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from abc import ABC, abstractmethod
 
 # The wall clock at virtual time 0.
 START_UNIX_S = 1_800_000_000.0
@@ -37,11 +38,12 @@ class Network:
     def run_until(self, end_s, most_events):
         heap = self._heap
         while heap and heap[0][0] <= end_s and self.events < most_events:
-            self.now_s, order, process, life, action, args = heapq.heappop(heap)
+            self.now_s, _, process, life, action, args = heapq.heappop(heap)
             if process and process.life != life:
                 continue
             if process and process.frozen_until_s > self.now_s:
-                heapq.heappush(heap, (process.frozen_until_s, order, process, life, action, args))
+                # As a new event, so that those put off run in the order that they fell due.
+                self.at(process.frozen_until_s, process, action, *args)
                 continue
             self.events += 1
             action(*args)
@@ -57,7 +59,7 @@ class Network:
         return leaves_s + longest_s * self.random.random()
 
 
-class Process:
+class Process(ABC):
     """A subclass keeps all that a crash loses in attributes that `boot` sets."""
 
     def __init__(self, network, name):
@@ -71,8 +73,8 @@ class Process:
     def __repr__(self):
         return self.name
 
-    def boot(self):
-        raise NotImplementedError
+    @abstractmethod
+    def boot(self): ...
 
     def clock_s(self):
         return START_UNIX_S + self.network.now_s + self.skew_s

@@ -6,8 +6,7 @@ from rollpool.cli.child import Child
 
 
 class Process(Child):
-    def wait_ready(self):
-        raise NotImplementedError
+    """A subclass that is restarted has `wait_ready`."""
 
     def kill(self):
         """`kill -9` of this process alone, as in a crash."""
