@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import asyncio
 
-# Small beside the time that so much outstanding work takes, and never more than one engine step.
+# Small beside the time that so much outstanding work takes, and about one step of a busy engine.
 _PAUSE_PER_ITEM_S = 50e-6
-_LONGEST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.025
 _SHORTEST_PAUSE_S = 0.002
 
 
