@@ -9,6 +9,7 @@ system time. Exits with 1 if a figure is over its limit.
 import argparse
 import asyncio
 import contextlib
+import os
 import shutil
 import statistics
 import sys
@@ -200,19 +201,20 @@ async def publish(folder):
     block = np.random.default_rng(0).standard_normal((8192, 4096), np.float32)
     tensors = {f"model.layers.{i}.mlp.up_proj.weight": block for i in range(16)}
     models.write_safetensors(source / "model.safetensors", tensors)
-    base, ratios = resolve_base_model(str(source)), []
-    for _ in range(5):
-        store = WeightsStore(folder / "store")
-        copy_s = timed(lambda: shutil.copytree(source, folder / "copy"), folder / "copy")
-        add_s = timed(
-            lambda s=store: s.add(source, base, adapter=False, max_lora_rank=0), folder / "store"
-        )
-        ratios.append((add_s / copy_s, f"{add_s:.1f} against {copy_s:.1f} s"))
-    ratio, note = sorted(ratios)[len(ratios) // 2]
-    report("Publishing 2 GiB, over a plain copy", ratio, 3, note)
+    base, made = resolve_base_model(str(source)), folder / "made"
+    ways = (
+        lambda: shutil.copytree(source, made),
+        lambda: (shutil.copytree(source, made), os.sync()),
+        lambda: WeightsStore(made).add(source, base, adapter=False, max_lora_rank=0),
+    )
+    rounds = [[timed(way, made) for way in ways] for _ in range(5)]
+    copy_s, synced_s, add_s = map(statistics.median, zip(*rounds, strict=True))
+    note = f"{add_s:.1f} against {copy_s:.1f} s, or {synced_s:.1f} s if the copy is synced too"
+    report("Publishing 2 GiB, over a plain copy", add_s / copy_s, 3, note)
 
 
 def timed(work, made):
+    os.sync()
     started = time.perf_counter()
     work()
     elapsed_s = time.perf_counter() - started
