@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .cache/uv/bin/uv
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest -q
+PYTEST := $(BIN)/pytest -q --dist loadfile
 
 # uv does not read pip's settings. Passing this one on lets a local wheel of torch be used.
 ifdef PIP_FIND_LINKS
@@ -17,13 +17,14 @@ demo: $(INSTALLED)
 	$(BIN)/rollpool demo
 
 test: $(INSTALLED)
-	$(PYTEST) -n 2 --dist loadfile -m "not slow and not vllm"
+	$(PYTEST) -n 2 -m "not slow and not vllm"
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m "slow and not vllm"
+	$(PYTEST) -n 2 -m "slow and not vllm"
 
 test-vllm: $(INSTALLED)
-	$(PYTEST) -m vllm
+	scripts/vllm-cpu.sh
+	$(PYTEST) -n 2 -m vllm
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation --seeds 10000

@@ -3,6 +3,8 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,7 @@ from rollpool import Client
 from rollpool.cli.child import free_port
 from rollpool.engine.sim.tokens import made_by
 from rollpool.engine.sim.weights import fingerprint
-from tests.deploy.images import BASE_FOLDER, ENV, ROOT, SERVICES
+from tests.deploy.images import BASE_FOLDER, ENV, ROOT, SERVICES, Images
 from tests.support import conda, models
 from tests.support.engines import start_engine
 from tests.support.processes import Process
@@ -20,6 +22,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PACKAGES = {"pool-manager": "pool_manager", "dispatcher": "dispatcher", "sampler-agent": "agent"}
 MAX_ADDED_BYTES = 150 * 10**6
+MEMORY = "/dev/shm"
+# Every layer and container is a whole copy. On a slow disk, just deleting them takes a minute.
+ROOM_BYTES = 4 * 2**30
+
+
+@pytest.fixture(scope="module")
+def images():
+    fits = shutil.disk_usage(MEMORY).free > ROOM_BYTES
+    in_memory = fits and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+    with tempfile.TemporaryDirectory(dir=MEMORY if in_memory else None) as folder:
+        yield Images(Path(folder)).build()
 
 
 def size_bytes(root):

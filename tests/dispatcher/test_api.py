@@ -224,6 +224,7 @@ def test_sixteen_sequences_of_32k_tokens_come_back_whole(job):
     assert lengths == [(32768, 32768)] * 16
 
 
+@pytest.mark.slow
 async def test_ten_thousand_calls_at_once_all_succeed(stack, job):
     async with grpc.aio.insecure_channel(stack.dispatcher.address) as channel:
         sample = SamplingServiceStub(channel).Sample
