@@ -6,8 +6,8 @@ Every trial has four fresh `sim` engines, and all trials of a seed sample the sa
 checked. The ratio is the peer's time over ours: a geometric mean over the seeds, against the peer's
 best policy for the workload. Exits with 1 if a ratio is below what it must reach.
 
-Simulated engines mostly sleep, so several trials run at once. How busy that kept the machine is
-printed, and `--at-once 1` shows whether it mattered.
+Simulated engines mostly sleep, so a seed's four trials run at once. How busy that kept the machine
+is printed. A crowded machine slows the peer's trials the most, so lower `--at-once` above 60%.
 """
 
 import argparse
@@ -179,9 +179,9 @@ def measure(name, seeds, epochs, at_once):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(MAIN))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104])
     parser.add_argument("--epochs", type=int, default=1, help="steps over the same prompts")
-    parser.add_argument("--at-once", type=int, default=6, help="trials that run side by side")
+    parser.add_argument("--at-once", type=int, default=4, help="trials that run side by side")
     args = parser.parse_args()
     install_router()
     missed = [
