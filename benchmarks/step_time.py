@@ -179,7 +179,7 @@ def measure(name, seeds, epochs, at_once):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(MAIN))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[201, 202, 203])
     parser.add_argument("--epochs", type=int, default=1, help="steps over the same prompts")
     parser.add_argument("--at-once", type=int, default=4, help="trials that run side by side")
     args = parser.parse_args()

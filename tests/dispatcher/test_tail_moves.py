@@ -65,6 +65,31 @@ def test_nothing_moves_between_equal_replicas_with_equal_loads():
     assert not pool.stopped
 
 
+def test_a_replica_whose_reports_come_unevenly_is_not_taken_for_slow():
+    pool = Pool(3, slots=64)
+    pool.submit("q", n=6, max_tokens=2000, presence_penalty=0.5)
+    run(pool, 0.1, r0=1, r1=1, r2=1)
+    for _ in range(4):
+        run(pool, 0.6, r0=6, r1=8, r2=8)
+        run(pool, 0.2, r0=14, r1=8, r2=8)
+    assert [replica.gauge.slowness for replica in pool.core.fleet.replicas] == [1, 1, 1]
+
+
+def test_the_first_bursts_prefill_is_not_taken_for_slow_steps():
+    pool = Pool(slots=64)
+    pool.submit("early", max_tokens=2000)
+    run(pool, 0.1, r0=1)
+    for i in range(8):
+        pool.submit(f"q{i}", prompt=500, max_tokens=2000)
+    [early, *burst] = pool.running.values()
+    pool.wait(1.0)
+    pool.report(progress=[pool.progress(sent, 1) for sent in [*burst, early]])
+    run(pool, 0.8, r0=10)
+    [replica] = pool.core.fleet.replicas
+    assert pool.core.pace.terms.step_s(9, replica.kv_held) == pytest.approx(0.01, rel=0.2)
+    assert max(timing.step_s for timing in replica.gauge.recent) < 0.02
+
+
 def test_nothing_moves_to_a_replica_that_lacks_the_weights():
     pool = Pool(2, slots=64)
     pool.publish("one")

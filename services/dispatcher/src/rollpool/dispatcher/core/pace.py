@@ -92,9 +92,8 @@ class Pace:
 
     @property
     def prefill_token_s(self) -> float:
-        if self.terms is None:
-            return 0.0
-        prior_s, weight = self.terms.base_s / PRIOR_PREFILL_TOKENS_PER_STEP, PRIOR_PREFILL_TOKENS**2
+        prior_s = self.terms.base_s / PRIOR_PREFILL_TOKENS_PER_STEP if self.terms else 0.0
+        weight = PRIOR_PREFILL_TOKENS**2
         return max(0.0, self._prefill_products + weight * prior_s) / (
             self._prefill_squares + weight
         )
@@ -149,21 +148,27 @@ class Pace:
             return
         terms = _fit_terms(np.array([gauge.moments for gauge in gauges]))
         ratios = [
-            median(t.step_s / terms.step_s(t.sequences, t.kv_tokens) for t in gauge.recent)
+            [t.step_s / terms.step_s(t.sequences, t.kv_tokens) for t in gauge.recent]
             for gauge in gauges
         ]
-        typical = median(ratios)
+        typical = median(map(median, ratios))
         self.terms = Terms(*(typical * term for term in terms))
-        for gauge, ratio in zip(gauges, ratios, strict=True):
-            slowness = ratio / typical
-            gauge.slowness = 1.0 if 1 / SAME_SPEED < slowness < SAME_SPEED else slowness
+        for gauge, own in zip(gauges, ratios, strict=True):
+            slowness = median(own) / typical
+            # A late report lengthens one timing and shortens the next, so jitter is on both sides.
+            same = 1 / SAME_SPEED < slowness < SAME_SPEED or min(own) < typical < max(own)
+            gauge.slowness = 1.0 if same else slowness
 
     def _time(self, now_s: float, replica: Replica, steps: int) -> None:
         gauge = replica.gauge
         elapsed_s = now_s - gauge.since_s
         prefill_s = gauge.prefilled_tokens * self.prefill_token_s * gauge.slowness
-        # Mostly prefill, or held up inside the engine: it says little of what a step costs.
-        if 2 * prefill_s > elapsed_s or replica.load.waiting_sequences:
+        # Mostly prefill, or much of its load not running: it says little of what a step costs.
+        if (
+            2 * prefill_s > elapsed_s
+            or 2 * replica.pending_prefill > replica.kv_held
+            or replica.load.waiting_sequences
+        ):
             return
         timing = Timing(
             (gauge.sequences + replica.sequences) / 2,
