@@ -58,6 +58,14 @@ def test_nothing_moves_under_a_named_policy_or_if_it_cannot_continue_exactly(opt
     assert not with_slow_r0(**options).stopped
 
 
+def test_a_sequence_that_is_about_to_end_stays_even_on_a_slow_replica():
+    pool = Pool(3, slots=64)
+    pool.submit("q", n=6, max_tokens=60)
+    run(pool, 1.4, r0=1, r1=4, r2=4)
+    assert max(replica.gauge.slowness for replica in pool.core.fleet.replicas) > 2
+    assert not pool.stopped
+
+
 def test_nothing_moves_between_equal_replicas_with_equal_loads():
     pool = Pool(3, slots=64)
     pool.submit("q", n=6, max_tokens=2000)

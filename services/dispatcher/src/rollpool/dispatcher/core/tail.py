@@ -30,6 +30,8 @@ HAND_REPLICAS = 32
 HAND_SEQUENCES = 1024
 # A sequence that was moved makes this many tokens before it may move again.
 SETTLE_TOKENS = 64
+# One with fewer left to make stays: half of these may be made already, and not yet reported.
+LEAST_LEFT_TOKENS = 64
 # Sequences are called back from a replica whose KV is this full by our count, which is up to date.
 OVERFLOW_SHARE = 0.98
 # But only if its engine last reported at least this: it may share KV that we count twice.
@@ -136,10 +138,11 @@ class Tail:
             sequence = attempt.sequence
             request = sequence.request
             own = request.job, attempt.revision.digest, request.partition
-            kind.append(kinds.setdefault(own if _movable(attempt) else None, len(kinds)))
+            left.append(self._placement.left_tokens(sequence))
+            may_move = left[-1] >= LEAST_LEFT_TOKENS and _movable(attempt)
+            kind.append(kinds.setdefault(own if may_move else None, len(kinds)))
             job.append(jobs.setdefault(request.job.uid, len(jobs)))
             held.append(attempt.kv_tokens)
-            left.append(self._placement.left_tokens(sequence))
         allowed = np.zeros((len(kinds), len(hand)), bool)
         for key, row in kinds.items():
             if key:
