@@ -4,6 +4,7 @@
     python -m benchmarks.throughput agent    # one agent, eight simulated 10,000-token/s replicas
 
 Both sides use the same engines, in turns, and stream tokens with logprobs. Exits with 1 under 97%.
+On two cores the second fails, since its engines nearly fill them.
 """
 
 import argparse
