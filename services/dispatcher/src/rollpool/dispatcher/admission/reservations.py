@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+import msgspec
+
 from rollpool.dispatcher.scheduling.lengths.group import Group
 from rollpool.dispatcher.scheduling.lengths.shapes import Shape
 
@@ -46,8 +48,7 @@ class _Account:
     started_sequences: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(msgspec.Struct, eq=False):
     """One request, from when the reader meets it until it ends."""
 
     group: Group

@@ -111,8 +111,7 @@ class Lane:
         return next(iter(self.requests))
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(msgspec.Struct, eq=False):
     entry_id: str
     order: int  # its place in the stream
     job: Job
@@ -189,14 +188,13 @@ class Piece(msgspec.Struct, gc=False):
     end: int  # the sequence's length after them
 
 
-@dataclass(slots=True, eq=False)
-class Sequence:
+class Sequence(msgspec.Struct, eq=False):
     request: Request
     index: int
     # core/tokens.py alone changes these three. Every token is under a span.
     made: int = 0
-    pieces: list[Piece] = field(default_factory=list)
-    spans: list[tuple[str, int]] = field(default_factory=list)  # each revision and where it ends
+    pieces: list[Piece] = []
+    spans: list[tuple[str, int]] = []  # each revision and where it ends
     attempt: Attempt | None = None  # the one at work
     kept: Attempt | None = None  # the last one, whose output its agent holds for a new reader
     finished: bool = False
@@ -210,8 +208,7 @@ class Sequence:
         return max(1.0, self.request.lengths.expected_tokens(self.index) - self.made)
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(msgspec.Struct, eq=False):
     id: int
     sequence: Sequence
     replica: Replica

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+
+import msgspec
 
 from rollpool.dispatcher.scheduling import filters
 from rollpool.dispatcher.scheduling.fleet import Fleet
@@ -30,7 +31,7 @@ GROWTH_SHARE = 0.3
 MAX_PASS_SENDS = 2048
 
 
-class Send(NamedTuple):
+class Send(msgspec.Struct):
     sequence: Sequence
     revision: Revision
     demand: Demand
