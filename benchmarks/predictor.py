@@ -16,7 +16,7 @@ import psutil
 
 from rollpool.common.config import AdmissionConfig
 from rollpool.dispatcher.admission import Admission, Telemetry
-from rollpool.dispatcher.scheduling.lengths.group import Group
+from rollpool.dispatcher.scheduling.lengths.group import GroupLengths
 from rollpool.engine.sim_costs import Lengths
 from rollpool.v1.sampling_pb2 import SampleRequest
 
@@ -98,7 +98,7 @@ def cost_us():
     sequences = [(ticket, index) for ticket in tickets for index in range(GROUP_SIZE)]
     for name, call, arguments in (
         ("progress", admission.progress, [(t, i, 100 + i) for t, i in sequences]),
-        ("expected_tokens", Group.expected_tokens, sequences),
+        ("expected_tokens", GroupLengths.expected_tokens, sequences),
         ("finish", admission.finish, [(0.0, t, i, 200 + i) for t, i in sequences]),
         ("close", admission.close, [(0.0, t) for t in tickets]),
     ):

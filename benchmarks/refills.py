@@ -13,7 +13,7 @@ import statistics
 import sys
 from dataclasses import dataclass
 
-from rollpool.client.rollouts.selection import History, Selection
+from rollpool.client.rollouts.selection import GroupHistory, Selection
 from rollpool.engine.model import Model
 from rollpool.engine.protocol import SamplingParams
 from rollpool.engine.sequence import Sequence
@@ -58,7 +58,7 @@ def make_group(seed, draw):
 
 def run_batch(seed, keep_rate, refill, ordered):
     """A first batch, which knows nothing of the keep rate."""
-    selection = Selection(GROUPS, refill, ordered, MAX_DRAWS, History())
+    selection = Selection(GROUPS, refill, ordered, MAX_DRAWS, GroupHistory())
     engines = [Core(MODEL, Costs(kv_tokens=KV_TOKENS), Lengths()) for _ in range(REPLICAS)]
     groups, kept, draw_of = [], [], {}
     steps, now = [], 0.0  # when each busy engine's step ends

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 
-from rollpool.agent.vllm.calls import Prompt
+from rollpool.agent.vllm.calls import SharedPrompt
 from rollpool.engine.sim.tokens import END_ID, FIRST_ID
 from rollpool.engine.sim_costs import Costs, Lengths
 from rollpool.internal.v1.work_pb2 import Start
@@ -53,7 +53,7 @@ class Group:
         """The seeds that an agent gives the engine, so that the peer gets the same lengths."""
         params = sampling.SamplingParams(seed=self.seed)
         request = sampling.SampleRequest(prompt_token_ids=self.prompt, params=params)
-        prompt = Prompt(Start(request=request.SerializeToString()))
+        prompt = SharedPrompt(Start(request=request.SerializeToString()))
         return [prompt.seed(index, b"") for index in range(GROUP_SAMPLES)]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from rollpool.agent.core import attempt_log
 from rollpool.agent.vllm.answers import Answer
-from rollpool.agent.vllm.calls import Prompt, Rejected
+from rollpool.agent.vllm.calls import Rejected, SharedPrompt
 from rollpool.agent.vllm.profile import Profile
 from rollpool.common import routed_experts
 from rollpool.internal.v1 import work_pb2 as work
@@ -25,7 +25,7 @@ def call(prompt=range(10), *, prior=0, attempt=None, streamed=False, profile=PRO
     request = SampleRequest(prompt_token_ids=prompt, params=SamplingParams(**params))
     start = work.Start(request=request.SerializeToString(), streamed=streamed)
     earlier = Sequence(token_ids=[7] * prior, logprobs=[-1] * prior).SerializeToString()
-    return Prompt(start).call(work.Attempt(prior=earlier, **attempt or {}), profile, "model")
+    return SharedPrompt(start).call(work.Attempt(prior=earlier, **attempt or {}), profile, "model")
 
 
 def body(*args, **options):
@@ -187,7 +187,7 @@ def test_a_setting_from_a_later_release_is_rejected():
     params = SamplingParams.FromString(b"\xf8\x07\x01")
     start = work.Start(request=SampleRequest(params=params).SerializeToString())
     with pytest.raises(Rejected, match="field numbered 127"):
-        Prompt(start).call(work.Attempt(), PROFILE, "model")
+        SharedPrompt(start).call(work.Attempt(), PROFILE, "model")
 
 
 def test_more_banned_tokens_than_vllm_survives_on_a_gpu_are_rejected():

@@ -13,12 +13,12 @@ from rollpool.agent.devices import find_devices, free_memory_bytes, warn_if_gpus
 from rollpool.agent.vllm import launch
 from rollpool.agent.vllm.kv_store import KvStore, redirect_store
 from rollpool.common.errors import RollpoolError
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.v1 import resources_pb2 as resources
 from tests.agent.rig import assignment
 
 GIB = 2**30
-UNKNOWN = ModelConfig({})
+UNKNOWN = ConfigJson({})
 
 
 @pytest.fixture

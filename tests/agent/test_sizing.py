@@ -8,7 +8,7 @@ import pytest
 from rollpool.agent.core.sizing import GIB, footprint
 from rollpool.agent.devices import Slot
 from rollpool.agent.vllm.launch import Launcher
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.v1.resources_pb2 import Device
 from tests.agent.rig import assignment
 
@@ -43,13 +43,13 @@ def launcher(slots=H100, *engine_args):
 
 
 def flags(model, *engine_args, **fields):
-    argv = launcher(H100, *engine_args).argv(assignment("m", **fields), 1, ModelConfig(model))
+    argv = launcher(H100, *engine_args).argv(assignment("m", **fields), 1, ConfigJson(model))
     return dict(itertools.pairwise(argv))
 
 
 @pytest.mark.parametrize(("model", "billions"), [(DENSE_8B, 8.2), (MOE_30B, 30.5)])
 def test_the_weights_are_estimated_within_two_percent(model, billions):
-    assert footprint(ModelConfig(model)).weights_bytes == pytest.approx(2e9 * billions, rel=0.02)
+    assert footprint(ConfigJson(model)).weights_bytes == pytest.approx(2e9 * billions, rel=0.02)
 
 
 def test_a_dense_model_that_fits_well_keeps_eight_adapter_slots():
@@ -61,7 +61,7 @@ def test_a_dense_model_that_fits_well_keeps_eight_adapter_slots():
 
 
 def test_experts_get_twice_the_rank_and_as_many_slots_as_fit():
-    assert 8 * 16 * footprint(ModelConfig(MOE_30B)).rank_bytes == pytest.approx(12 * GIB, rel=0.1)
+    assert 8 * 16 * footprint(ConfigJson(MOE_30B)).rank_bytes == pytest.approx(12 * GIB, rel=0.1)
     one, two = (flags(MOE_30B, lora=True, devices=devices) for devices in ([0], [0, 1]))
     assert (one["--max-lora-rank"], one["--max-loras"], two["--max-loras"]) == ("32", "1", "5")
     assert "--enable-mixed-moe-lora-format" in one
@@ -99,7 +99,7 @@ def test_threads_are_limited_on_cpu_slots_only_and_vllm_finds_its_own_programs()
 
 def test_prefill_is_not_chunked_on_a_cpu_where_that_kills_vllm():
     def argv(slots, *engine_args):
-        return launcher(slots, *engine_args).argv(assignment("m"), 1, ModelConfig(HYBRID_27B))
+        return launcher(slots, *engine_args).argv(assignment("m"), 1, ConfigJson(HYBRID_27B))
 
     whole = {"--no-enable-chunked-prefill", "--no-enable-prefix-caching"}
     assert whole <= set(argv(CPU, "--enforce-eager"))
@@ -107,6 +107,6 @@ def test_prefill_is_not_chunked_on_a_cpu_where_that_kills_vllm():
 
 
 def test_adapters_on_experts_are_refused_where_they_would_kill_vllm():
-    wanted, model = assignment("m", lora=True), ModelConfig(MOE_30B)
+    wanted, model = assignment("m", lora=True), ConfigJson(MOE_30B)
     assert "--engine local" in launcher(CPU).refusal_of(wanted, model)
     assert not launcher(H100).refusal_of(wanted, model)

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from rollpool.cli import text
 from rollpool.cli.main import rollpool
-from rollpool.cli.snapshot import Snapshot
+from rollpool.cli.snapshot import StatusSnapshot
 from rollpool.cli.status import render
 from rollpool.cli.text import load_tokenizer
 from rollpool.pool_manager.weights.owners import Owners
@@ -81,7 +81,7 @@ def test_a_job_is_listed_shown_and_deleted(run, stack, job):
 def test_status_says_when_a_reader_cannot_feed_its_pool(capsys, share, warned):
     pool = Pool(backlog={"reader": "d:1", "reader_cpu_share": share})
 
-    text.show(*render(Snapshot([pool], [], None, {})))
+    text.show(*render(StatusSnapshot([pool], [], None, {})))
 
     assert ("cannot feed it: dispatcher d:1 is using 97%" in capsys.readouterr().out) == warned
 
@@ -91,7 +91,7 @@ def test_status_shows_cache_hits_conversations_and_restarts(capsys):
     replica = {"replica_id": "p-1", "pool_id": "p", "load": load, "restart_reason": "it is [b]"}
     backlog = {"reader": "d", "resident_conversations": 12, "waiting_conversations": 5}
 
-    text.show(*render(Snapshot([Pool(replicas=[replica], backlog=backlog)], [], None, {})))
+    text.show(*render(StatusSnapshot([Pool(replicas=[replica], backlog=backlog)], [], None, {})))
 
     shown = capsys.readouterr().out
     assert "75%" in shown

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from rollpool.cli import findings
 from rollpool.cli.main import rollpool
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from tests.agent.rig import assignment
 from tests.agent.test_sizing import CPU, DENSE_8B, DENSE_32B, H100, MOE_30B, config, launcher
 from tests.support import vllm
@@ -23,7 +23,7 @@ def failures(model=DENSE_8B, machine=SOUND, slots=H100, **fields):
     engine, wanted = launcher(slots), assignment("m", **fields)
     found = [
         *findings.of_machine(engine, machine),
-        *findings.of_tuning("full", wanted, ModelConfig(model), engine, machine),
+        *findings.of_tuning("full", wanted, ConfigJson(model), engine, machine),
     ]
     return " ".join(each.text for each in found if each.verdict == "fail")
 

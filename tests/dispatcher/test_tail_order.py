@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from rollpool.dispatcher.scheduling.lengths.group import Group
+from rollpool.dispatcher.scheduling.lengths.group import GroupLengths
 from rollpool.dispatcher.scheduling.order import WINDOW_REQUESTS_PER_REPLICA
 from rollpool.dispatcher.scheduling.step_model import QUICK_SEQUENCES
 from rollpool.dispatcher.scheduling.target import KV_HEADROOM_TOKENS
@@ -78,8 +78,8 @@ def test_a_pass_ranks_only_what_changed(monkeypatch):
     pool = Pool(slots=8)
     for i in range(2000):
         pool.submit(f"q{i}", n=4)
-    asked, expected = [], Group.expected_tokens
-    monkeypatch.setattr(Group, "expected_tokens", lambda *a: asked.append(a) or expected(*a))
+    asked, expected = [], GroupLengths.expected_tokens
+    monkeypatch.setattr(GroupLengths, "expected_tokens", lambda *a: asked.append(a) or expected(*a))
     pool.answer(pool.on("r0")[0], 5)
     assert 0 < len(asked) < 8
 
@@ -89,7 +89,7 @@ def test_engines_that_answer_at_once_are_spared_all_prediction(monkeypatch):
     for i in range(QUICK_SEQUENCES):
         pool.submit(f"q{i}")
         pool.answer(pool.of(f"q{i}")[0], 100)
-    monkeypatch.delattr(Group, "expected_tokens")
+    monkeypatch.delattr(GroupLengths, "expected_tokens")
     pool.submit("next", n=12)
     pool.wait(0.3)
     assert len(pool.running) == 8

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from rollpool.agent.core.attempt_log import AttemptLog
 from rollpool.agent.vllm.answers import Answer
-from rollpool.agent.vllm.calls import Prompt
+from rollpool.agent.vllm.calls import SharedPrompt
 from rollpool.agent.vllm.control import EngineAccess
 from rollpool.agent.vllm.generation import Connections, Generation
 from rollpool.agent.vllm.profile import read_profile
@@ -45,7 +45,7 @@ class Calls:
             attempt = work.Attempt(id=next(_ids), prior=sequence.SerializeToString())
             record = self._log.add(start, attempt)
             self._ended[record] = ended = asyncio.Event()
-            call = Prompt(start).call(attempt, self._profile, self._profile.facts.served_name)
+            call = SharedPrompt(start).call(attempt, self._profile, self._profile.facts.served_name)
             self._generation.start(record, call, Answer(call, self._label))
             await ended.wait()
             sequence.MergeFromString(b"".join(record.parts))

@@ -2,7 +2,7 @@
 
 from rollpool.engine.protocol import SamplingParams
 from rollpool.engine.sequence import Sequence
-from rollpool.engine.settings import Settings
+from rollpool.engine.settings import EngineSettings
 
 PROMPT = list(range(5, 35))
 
@@ -10,7 +10,7 @@ PROMPT = list(range(5, 35))
 def backend(model, **settings):
     from rollpool.engine.local.backend import LocalBackend
 
-    return LocalBackend(Settings("local", str(model), **settings))
+    return LocalBackend(EngineSettings("local", str(model), **settings))
 
 
 async def run(local, prompts=(PROMPT,), adapters=None, **params):

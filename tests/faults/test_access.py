@@ -10,7 +10,7 @@ import pytest
 from google.protobuf import descriptor_pool, message_factory
 
 from rollpool import Client, RollpoolError
-from rollpool.agent.weights.sources import PoolManagers
+from rollpool.agent.weights.sources import PoolManagerSource
 from rollpool.cli.child import free_port
 from rollpool.common.access import Access, check_owner, read_tokens
 from rollpool.common.credentials import Credentials
@@ -121,7 +121,7 @@ async def test_a_node_fetches_weights_with_its_certificate_and_token(
     stack, certificates, job, tmp_path
 ):
     digest = job.publish("fetched", models.adapter(models.micro_model(), 2)).digest
-    source = PoolManagers([stack.address], Credentials(TOKENS["services"], *certificates))
+    source = PoolManagerSource([stack.address], Credentials(TOKENS["services"], *certificates))
     try:
         manifest = await asyncio.to_thread(read_manifest, source, digest)
         await asyncio.to_thread(fetch, source, manifest, tmp_path, {}.get)

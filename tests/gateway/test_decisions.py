@@ -117,7 +117,7 @@ def test_a_turns_experts_are_joined_to_its_parents():
 
 
 def test_a_record_of_a_later_format_is_refused():
-    spec = formats.Spec("ann", b"", [], False)
+    spec = formats.EndpointSpec("ann", b"", [], False)
     assert formats.decode_spec(formats.encode(spec)) == spec
     with pytest.raises(RollpoolError, match=r"format 2.*upgrade"):
         formats.decode_spec(msgspec.msgpack.encode({"version": 2}))

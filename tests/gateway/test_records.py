@@ -62,7 +62,9 @@ async def gateway(server, monkeypatch):
     async with open_redis(server.url) as redis:
         made = Gateway(redis)
         await made.cluster._apply(View(version=1, pools=[{"jobs": [JOB]}]))
-        spec = formats.Spec("trainer", SampleRequest(**SETTINGS).SerializeToString(), [], False)
+        spec = formats.EndpointSpec(
+            "trainer", SampleRequest(**SETTINGS).SerializeToString(), [], False
+        )
         await made.records.open(made.endpoint, formats.run_key("uid", 0), spec)
         yield made
         await made.cluster.feed.channels()[0].close()

@@ -8,7 +8,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from tests.models import families
 from tests.support.stack import start_stack
 
@@ -62,7 +62,7 @@ def cases(tuning):
 def serving(name, tuning, folder):
     """A job on the family's base model, and the gap within which its samples are right."""
     model = families.base(name)
-    config, engine = ModelConfig.read(model), "local" if (name, tuning) in ON_LOCAL else "vllm"
+    config, engine = ConfigJson.read(model), "local" if (name, tuning) in ON_LOCAL else "vllm"
     # vLLM's CPU kernels for experts and for linear attention take no float32.
     narrow = engine == "vllm" and (config.experts or config.hybrid_attention)
     dtype = "bfloat16" if narrow else "float32"

@@ -10,7 +10,7 @@ from rollpool.common.config import Config
 from rollpool.common.redis_client import open_redis
 from rollpool.pool_manager import collecting, publishing
 from rollpool.pool_manager.core import jobs, revisions, specs
-from rollpool.pool_manager.core.records import Model
+from rollpool.pool_manager.core.records import ModelFacts
 from rollpool.pool_manager.leader import Leader
 from rollpool.pool_manager.permissions import AllowedPaths
 from rollpool.pool_manager.redis_state import RedisState
@@ -74,7 +74,7 @@ class Bench:
             job_id=job_id, base_model=str(MODEL), tuning=LORA, keep_revisions=keep_revisions
         )
         spec = specs.read_spec(request, Config().limits)
-        model = Model(**asdict(resolve_base_model(str(MODEL))))
+        model = ModelFacts(**asdict(resolve_base_model(str(MODEL))))
         return await self.leader.apply(
             lambda state, now: jobs.create(state, job_id, spec, model, now)
         )

@@ -8,7 +8,7 @@ from rollpool.common.config import Config
 from rollpool.internal.v1 import control_pb2, work_pb2
 from rollpool.pool_manager.core import describe, jobs, nodes, specs, views
 from rollpool.pool_manager.core.reconcile import reconcile
-from rollpool.pool_manager.core.records import Model
+from rollpool.pool_manager.core.records import ModelFacts
 from rollpool.pool_manager.core.state import State
 from rollpool.v1 import pool_pb2
 from rollpool.v1 import resources_pb2 as pb
@@ -25,7 +25,7 @@ DRAINING, ASLEEP, FAILED = (
     pb.REPLICA_STATE_ASLEEP,
     pb.REPLICA_STATE_FAILED,
 )
-MODEL = Model("org/model", "c0ffee", vocab_size=1000, max_context=4096, tied=False)
+MODEL = ModelFacts("org/model", "c0ffee", vocab_size=1000, max_context=4096, tied=False)
 
 
 def config(**model):

@@ -19,7 +19,7 @@ from rollpool.pool_manager.command import _open_store
 from rollpool.pool_manager.core import jobs
 from rollpool.pool_manager.weights import chains
 from rollpool.pool_manager.weights.bucket_store import BucketStore
-from rollpool.pool_manager.weights.spool import Room
+from rollpool.pool_manager.weights.spool import UploadBounds
 from rollpool.v1 import pool_pb2
 from tests.pool_manager.bench import MODEL, start_bench
 from tests.pool_manager.running import start_pool_manager
@@ -63,7 +63,7 @@ class Trainer:
     async def send(self, bench, parts, base="", **options):
         uid, upload_id = bench.leader.term().state.jobs["job"].uid, uuid.uuid4().hex
         with bench.store.uploads.begin(uid, upload_id, base) as spool:
-            spool.append(0, parts, Room(100, 10**6))
+            spool.append(0, parts, UploadBounds(100, 10**6))
         self.upload = {"upload_id": upload_id, "parts": len(parts)}
         return await bench.publish("job", f"step-{self.steps}", "", upload=self.upload, **options)
 

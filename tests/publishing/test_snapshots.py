@@ -4,9 +4,9 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from rollpool.client.publishing.options import Settings
+from rollpool.client.publishing.options import PublishSettings
 from rollpool.client.publishing.progress import Progress
-from rollpool.client.publishing.snapshot import Cache, Held, Snapshot
+from rollpool.client.publishing.snapshot import Held, Snapshot, SnapshotCache
 from rollpool.client.publishing.tensors import Cast, read_values
 from rollpool.client.publishing.upload import _Stream
 from rollpool.common.weights.hashing import CHUNK_BYTES
@@ -20,7 +20,7 @@ def fill(copier, value):
 @pytest.mark.parametrize("switch_at", range(2, 8))
 def test_two_copies_that_begin_together_share_no_buffer(switch_at):
     """The second begins at one of the calls and returns where Python may switch threads."""
-    cache, settings = Cache(), Settings({})
+    cache, settings = SnapshotCache(), PublishSettings({})
     for value in 1, 2:  # which leaves spare buffers
         fill(cache.copier(published := Snapshot(), settings), value)
         cache.keep(published, "digest")

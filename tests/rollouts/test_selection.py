@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rollpool.client.rollouts.selection import History, Selection
+from rollpool.client.rollouts.selection import GroupHistory, Selection
 
 AUTO = None
 
@@ -15,7 +15,7 @@ def launch(selection):
 
 
 def started(groups, refill, *, ordered=True, max_draws=1000, history=None):
-    selection = Selection(groups, refill, ordered, max_draws, history or History())
+    selection = Selection(groups, refill, ordered, max_draws, history or GroupHistory())
     launch(selection)
     return selection
 
@@ -57,11 +57,11 @@ def test_auto_launches_no_spare_while_every_group_is_kept():
 
 
 def test_auto_starts_with_what_is_missing_over_the_keep_rate():
-    assert 128 <= len(started(64, AUTO, history=History(kept=50, judged=100)).launched) <= 144
+    assert 128 <= len(started(64, AUTO, history=GroupHistory(kept=50, judged=100)).launched) <= 144
 
 
 def test_auto_is_bounded_when_nothing_was_kept():
-    assert len(started(64, AUTO, history=History(kept=0, judged=900)).launched) < 64 * 12
+    assert len(started(64, AUTO, history=GroupHistory(kept=0, judged=900)).launched) < 64 * 12
 
 
 def test_ordered_waits_for_a_slow_group_and_first_does_not():

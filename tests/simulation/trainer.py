@@ -6,11 +6,11 @@ from functools import partial
 from rollpool.common.errors import RollpoolError
 from rollpool.internal.v1.stream_pb2 import Cancellation, Entry
 from rollpool.pool_manager.core import jobs, nodes, revisions, specs
-from rollpool.pool_manager.core.records import Model, Revision
+from rollpool.pool_manager.core.records import ModelFacts, Revision
 from rollpool.v1 import pool_pb2, sampling_pb2
 from tests.simulation.network import REPEATED, Process
 
-MODEL = Model("org/model", "c0ffee", vocab_size=2**20, max_context=4096, tied=False)
+MODEL = ModelFacts("org/model", "c0ffee", vocab_size=2**20, max_context=4096, tied=False)
 RETRY_S = 0.3
 CALL_TIMEOUT_S = 4.0
 POLL_S = 0.5

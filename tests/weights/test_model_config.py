@@ -1,6 +1,6 @@
 import pytest
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 8}
 
@@ -16,5 +16,5 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 
     ],
 )
 def test_a_models_kind_is_read_through_its_wrapper(config, expected):
-    model = ModelConfig(config)
+    model = ConfigJson(config)
     assert (model.model_type, model.experts, model.hybrid_attention, model.has_towers) == expected

@@ -16,7 +16,7 @@ from rich.table import Table
 
 from rollpool import Batch, Client, Job, Prompt, Sequence
 from rollpool.cli import text
-from rollpool.cli.local_stack import Settings, run_stack
+from rollpool.cli.local_stack import StackSettings, run_stack
 from rollpool.common.service import flag
 
 _QUESTIONS = {
@@ -53,7 +53,7 @@ def command(model: str, engine: str) -> None:
     console.print("Starting Redis, the pool-manager, a dispatcher and an agent")
     with (
         tempfile.TemporaryDirectory(prefix="rollpool-demo-") as folder,
-        run_stack(Settings(Path(folder), env, engine)) as stack,
+        run_stack(StackSettings(Path(folder), env, engine)) as stack,
         Client(stack.pool_manager, token="", tls_ca="", tls_cert="", tls_key="") as client,
     ):
         base_model = Path(model) if Path(model).is_dir() else model

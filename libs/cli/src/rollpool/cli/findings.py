@@ -12,7 +12,7 @@ from rollpool.agent.core import sizing
 from rollpool.agent.core.sizing import GIB
 from rollpool.agent.devices import has_gpu
 from rollpool.agent.vllm.launch import Launcher
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.internal.v1.control_pb2 import Assignment
 
 TESTED_VLLM = "0.32"
@@ -42,7 +42,7 @@ class Machine:
     fetches_redis: bool
 
 
-def of_model(config: ModelConfig, machine: Machine) -> Iterator[Finding]:
+def of_model(config: ConfigJson, machine: Machine) -> Iterator[Finding]:
     names = [str(name) for name in config.whole.get("architectures") or ()]
     size = sizing.footprint(config)
     traits = {
@@ -99,7 +99,7 @@ def _of_vllm(vllm: Installation, machine: Machine, on_gpu: bool) -> Iterator[Fin
 
 
 def of_tuning(
-    name: str, assignment: Assignment, config: ModelConfig, launcher: Launcher, machine: Machine
+    name: str, assignment: Assignment, config: ConfigJson, launcher: Launcher, machine: Machine
 ) -> Iterator[Finding]:
     count, heads = len(assignment.devices), config.count("num_attention_heads")
     plan, size = launcher.plan(assignment, config), sizing.footprint(config)

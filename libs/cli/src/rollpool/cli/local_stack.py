@@ -32,7 +32,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
-class Settings:
+class StackSettings:
     data_dir: Path
     env: Mapping[str, str]
     engine: str = "auto"
@@ -60,7 +60,7 @@ class LocalStack:
 
 
 @contextlib.contextmanager
-def run_stack(settings: Settings) -> Iterator[LocalStack]:
+def run_stack(settings: StackSettings) -> Iterator[LocalStack]:
     """Inside, everything serves, and SIGTERM and SIGHUP act like Ctrl-C. Leaving stops it all."""
     logs = settings.data_dir / "logs"
     try:
@@ -126,7 +126,7 @@ def _fix_port(listen: str) -> str:
     return f"{host}:{free_port()}" if host and port == "0" else listen
 
 
-def _store_flags(settings: Settings) -> list[str]:
+def _store_flags(settings: StackSettings) -> list[str]:
     flags = [f"--weights-dir={settings.weights_dir or settings.data_dir / 'weights'}"]
     if (settings.weights_dir or "").startswith("s3://"):
         flags.append(f"--weights-cache={settings.data_dir / 'weights-cache'}")
@@ -134,7 +134,7 @@ def _store_flags(settings: Settings) -> list[str]:
     return [*flags, f"--config={settings.config}"] if settings.config else flags
 
 
-def _telemetry_flags(settings: Settings, service: str) -> list[str]:
+def _telemetry_flags(settings: StackSettings, service: str) -> list[str]:
     listen = ""  # which also overrides the variable, since they cannot share a port
     if settings.metrics_listen:
         host, port = split_listen(settings.metrics_listen)
@@ -142,7 +142,7 @@ def _telemetry_flags(settings: Settings, service: str) -> list[str]:
     return [f"--log-format={settings.log_format}", f"--metrics-listen={listen}"]
 
 
-def _engine_flags(settings: Settings) -> list[str]:
+def _engine_flags(settings: StackSettings) -> list[str]:
     return [
         f"--engine={settings.engine}",
         f"--weights-cache={settings.data_dir / 'node-cache'}",

@@ -18,7 +18,7 @@ TAIL_SHARE = 0.1
 LULL_S = 1.0
 
 
-class Reading(NamedTuple):
+class ReplicaReading(NamedTuple):
     ready: bool
     running: int
     revision: str
@@ -29,7 +29,7 @@ class Frame(NamedTuple):
     busy: bool
     waiting: int
     tokens: int  # made since the recording began
-    replicas: dict[str, Reading]
+    replicas: dict[str, ReplicaReading]
     publishes: int  # made since the recording began
     newest: str
 
@@ -130,7 +130,7 @@ class Recording:
         )
         return idle_s / (frames[-1].at_s - frames[0].at_s)
 
-    def _read(self, replica: resources.Replica, revisions: list[str]) -> Reading:
+    def _read(self, replica: resources.Replica, revisions: list[str]) -> ReplicaReading:
         devices = ",".join(map(str, replica.devices))
         place = f"{replica.node} [{devices}]" if devices else replica.engine_url or replica.node
         self.places[replica.replica_id] = place
@@ -142,7 +142,7 @@ class Recording:
             self._made[replica.replica_id] = made
         held = (r for r in reversed(revisions) if f"{self.job_id}/{r}" in replica.revisions)
         ready = replica.state == resources.REPLICA_STATE_READY
-        return Reading(ready, replica.load.running_sequences, next(held, BASE_REVISION))
+        return ReplicaReading(ready, replica.load.running_sequences, next(held, BASE_REVISION))
 
 
 def _step(frames: list[Frame]) -> Step:

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class StatusSnapshot:
     pools: list[Pool]
     jobs: list[Job]
     nodes: list[Node] | None  # None for a trainer, who may not see them
@@ -39,10 +39,10 @@ class Snapshot:
     foreign_weights: list[ForeignWeights] = field(default_factory=list)
     store_error: str = ""  # why those could not be listed
 
-    def of_job(self, job_id: str) -> Snapshot:
+    def of_job(self, job_id: str) -> StatusSnapshot:
         jobs = [job for job in self.jobs if job.job_id == job_id]
         pools = [pool for pool in self.pools if job_id in pool.job_ids]
-        return Snapshot(pools, jobs, None, self.revisions)
+        return StatusSnapshot(pools, jobs, None, self.revisions)
 
 
 def connected(
@@ -62,7 +62,9 @@ def hurried(pool_managers: PoolManagers, patience_s: float = _PATIENCE_S) -> Poo
     return pool_managers.stub(timeout_s=_PATIENCE_S, patience_s=patience_s)
 
 
-async def take_snapshot(pool_managers: PoolManagers, patience_s: float = _PATIENCE_S) -> Snapshot:
+async def take_snapshot(
+    pool_managers: PoolManagers, patience_s: float = _PATIENCE_S
+) -> StatusSnapshot:
     stub = hurried(pool_managers, patience_s)
 
     async def revisions(job: Job) -> list[Revision]:
@@ -90,7 +92,7 @@ async def take_snapshot(pool_managers: PoolManagers, patience_s: float = _PATIEN
             return [], "" if error.code in _NOT_OFFERED else error.message
 
     jobs = list((await stub.ListJobs(pool_pb2.ListJobsRequest())).jobs)
-    return Snapshot(
+    return StatusSnapshot(
         list((await stub.ListPools(pool_pb2.ListPoolsRequest())).pools),
         jobs,
         await nodes(),
@@ -99,13 +101,13 @@ async def take_snapshot(pool_managers: PoolManagers, patience_s: float = _PATIEN
     )
 
 
-async def take_job_snapshot(pool_managers: PoolManagers, job_id: str) -> Snapshot:
+async def take_job_snapshot(pool_managers: PoolManagers, job_id: str) -> StatusSnapshot:
     """One job and its pool. It raises if there is no such job, and says what became of it."""
     stub = hurried(pool_managers)
     job = (await stub.GetJob(pool_pb2.GetJobRequest(job_id=job_id))).job
     revisions = await _revisions(stub, job)
     pool = (await stub.GetPool(pool_pb2.GetPoolRequest(pool_id=job.pool_id))).pool
-    return Snapshot([pool], [job], None, {job_id: revisions})
+    return StatusSnapshot([pool], [job], None, {job_id: revisions})
 
 
 async def _revisions(stub: PoolServiceAsyncStub, job: Job) -> list[Revision]:
@@ -114,7 +116,7 @@ async def _revisions(stub: PoolServiceAsyncStub, job: Job) -> list[Revision]:
     return [read_revision(revision) for revision in listed.revisions]
 
 
-def to_json(snapshot: Snapshot) -> dict[str, Any]:
+def to_json(snapshot: StatusSnapshot) -> dict[str, Any]:
     return {
         "pools": [to_plain(pool) for pool in snapshot.pools],
         "jobs": [

@@ -13,7 +13,13 @@ from rich.text import Text
 
 from rollpool import Revision
 from rollpool.cli import text
-from rollpool.cli.snapshot import Snapshot, connected, take_job_snapshot, take_snapshot, to_json
+from rollpool.cli.snapshot import (
+    StatusSnapshot,
+    connected,
+    take_job_snapshot,
+    take_snapshot,
+    to_json,
+)
 from rollpool.common.credentials import Credentials
 from rollpool.common.service import credential_flags, flag, pool_manager_flag
 from rollpool.v1.resources_pb2 import Job, Node, Pool, Replica, ReplicaMode, ReplicaState, Tuning
@@ -40,7 +46,7 @@ def command(pool_manager: str, credentials: Credentials, job: str | None, as_jso
         text.show(*render(snapshot))
 
 
-def render(snapshot: Snapshot) -> Iterator[RenderableType]:
+def render(snapshot: StatusSnapshot) -> Iterator[RenderableType]:
     if snapshot.store_error:
         yield Text(f"The weights store cannot be listed: {text.printable(snapshot.store_error)}\n")
     if foreign := snapshot.foreign_weights:

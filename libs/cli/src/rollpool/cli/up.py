@@ -13,7 +13,7 @@ import click
 
 from rollpool.agent.command import engine_flags
 from rollpool.cli.child import Child
-from rollpool.cli.local_stack import ANY_PORT, Settings, run_stack
+from rollpool.cli.local_stack import ANY_PORT, StackSettings, run_stack
 from rollpool.common.access import Access
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.common.retries import RestartDelays
@@ -123,7 +123,7 @@ def command(
             raise invalid(f"--gateway-listen cannot be used: {missing}")
     else:
         flags["gateway_listen"] = gateway_listen or ANY_PORT
-    settings = Settings(data_dir.absolute(), _environment(access), **flags)
+    settings = StackSettings(data_dir.absolute(), _environment(access), **flags)
     with contextlib.suppress(KeyboardInterrupt), run_stack(settings) as stack:
         click.echo(f"pool-manager listening on {stack.pool_manager}")
         click.echo(f"dispatcher listening on {stack.dispatcher}")

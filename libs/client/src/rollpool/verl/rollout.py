@@ -19,7 +19,7 @@ from rollpool.client.job import Job
 from rollpool.client.results import Sequence
 from rollpool.client.steps import Gap, held_sequences, step_name
 from rollpool.client.verify import probe_options
-from rollpool.verl.settings import Settings
+from rollpool.verl.settings import VerlSettings
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _PATIENCE = timedelta(hours=6)
 _PROBE_TEXT = "Once"
 
 
-def connect_rank(process: Any, job: Job, server: Any, settings: Settings) -> None:
+def connect_rank(process: Any, job: Job, server: Any, settings: VerlSettings) -> None:
     """Runs in a rank's Ray actor, whose workers are the actor and perhaps a critic."""
     for worker in process.worker_dict.values():
         if isinstance(rollout := getattr(worker, "rollout", None), RollpoolRollout):
@@ -41,7 +41,7 @@ def connect_rank(process: Any, job: Job, server: Any, settings: Settings) -> Non
 class RollpoolRollout(BaseRollout):  # type: ignore[misc]
     job: Job
     server: Any
-    settings: Settings
+    settings: VerlSettings
     trainer: Any  # verl's TrainingWorker
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:

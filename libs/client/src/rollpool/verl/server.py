@@ -18,7 +18,7 @@ from rollpool.client.rollouts.draws import derive_seed
 from rollpool.client.steps import held_sequences, step_name
 from rollpool.client.tokens import TokenIds, token_array
 from rollpool.common.errors import invalid
-from rollpool.verl.settings import Settings
+from rollpool.verl.settings import VerlSettings
 
 _CLOSE_TIMEOUT_S = 120.0
 _MEDIA = ("image_data", "video_data", "audio_data")
@@ -41,7 +41,7 @@ def _token_output(fields: dict[str, Any]) -> Any:
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: VerlSettings) -> None:
         self._settings = settings
         self._client = AsyncClient(settings.address)
         self._step = 0

@@ -116,7 +116,7 @@ _READ_PARAMS = frozenset(
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class VerlSettings:
     address: str | list[str] | None
     job: dict[str, Any]  # the arguments of `create_job`
     publishing: dict[str, Any]  # options of `publish`
@@ -152,7 +152,7 @@ class Settings:
         return options | {"max_tokens": max(1, min(wanted, room)), "stop_token_ids": stops}
 
 
-def read_settings(config: Mapping[str, Any], version: str) -> Settings:
+def read_settings(config: Mapping[str, Any], version: str) -> VerlSettings:
     """`config` is all of verl's, resolved. One error names every setting that is refused."""
     if version != VERSION:
         raise invalid(f"rollout.name=rollpool supports verl {VERSION}, and this is verl {version}")
@@ -171,7 +171,7 @@ def read_settings(config: Mapping[str, Any], version: str) -> Settings:
         "logprobs": _LOGPROBS.get(rollout["logprobs_mode"], "raw"),  # vLLM's meaning of null
         "lease_s": LEASE_S,
     }
-    return Settings(
+    return VerlSettings(
         address=own.get("address"),
         job=job | {name: own[name] for name in own.keys() & _JOB_OPTIONS},
         publishing={name: own[name] for name in own.keys() & _PUBLISH_OPTIONS},

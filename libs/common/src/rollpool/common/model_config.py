@@ -33,7 +33,7 @@ COMPARED_SETTINGS = (
 )
 
 
-class ModelConfig:
+class ConfigJson:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.whole = config
         # A wrapper, such as a model with vision, keeps its language model's settings a level down.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.v1.sampling_pb2 import RoutedExperts
 
 FLAG = "--enable-return-routed-experts"
@@ -15,7 +15,7 @@ FLAG = "--enable-return-routed-experts"
 _CHOSEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk")
 
 
-def row_type(config: ModelConfig) -> np.dtype[Any] | None:
+def row_type(config: ConfigJson) -> np.dtype[Any] | None:
     """One token's ids, by layer and expert. None if the config does not tell of any experts."""
     shape = config.count("num_hidden_layers"), config.count(*_CHOSEN_KEYS)
     if not (config.experts and all(shape)):
@@ -23,7 +23,7 @@ def row_type(config: ModelConfig) -> np.dtype[Any] | None:
     return np.dtype(("<u1" if config.experts <= 256 else "<u2", shape))
 
 
-def row_bytes(config: ModelConfig) -> int:
+def row_bytes(config: ConfigJson) -> int:
     row = row_type(config)
     return 0 if row is None else row.itemsize
 

@@ -9,13 +9,13 @@ import uvloop
 from rollpool.common.weights.tensor_file import DamagedWeights
 from rollpool.engine import server
 from rollpool.engine.engine import Engine
-from rollpool.engine.settings import Settings, parse
+from rollpool.engine.settings import EngineSettings, parse
 
 # Every token allocates a list, and none is in a cycle, so frequent collections find nothing.
 GC_THRESHOLD_OBJECTS = 100_000
 
 
-async def run(settings: Settings) -> None:
+async def run(settings: EngineSettings) -> None:
     # Each back end is imported only when chosen, so that `sim` never waits for torch.
     if settings.backend == "sim":
         from rollpool.engine.sim.backend import SimBackend

@@ -11,7 +11,7 @@ from rollpool.engine.guide import Guides
 from rollpool.engine.model import Model
 from rollpool.engine.protocol import EngineError, GenerateRequest
 from rollpool.engine.sequence import Adapter, Sequence
-from rollpool.engine.settings import Settings
+from rollpool.engine.settings import EngineSettings
 
 
 class Backend(Protocol):
@@ -47,7 +47,7 @@ class Backend(Protocol):
     async def wake(self) -> None: ...
 
 
-class Call:
+class ServedCall:
     """The sequences of one HTTP request. `news` is set when it has something to send."""
 
     def __init__(self, id: str, interval: int | None) -> None:
@@ -64,7 +64,7 @@ class Call:
 
 
 class Engine:
-    def __init__(self, settings: Settings, backend: Backend) -> None:
+    def __init__(self, settings: EngineSettings, backend: Backend) -> None:
         self.settings = settings
         self.backend = backend
         self.version = "default"
@@ -74,7 +74,7 @@ class Engine:
         self.asleep = False
         self.dead = False
         # Every sequence that has not ended.
-        self._calls: dict[Sequence, Call] = {}
+        self._calls: dict[Sequence, ServedCall] = {}
         self._weights_path = settings.model
         self._seeds = random.Random(settings.seed)
         self._device = asyncio.Lock()
@@ -112,7 +112,9 @@ class Engine:
             raise EngineError(404, message, "model")
         return self.adapters.get(model or "")
 
-    async def start(self, call: Call, request: GenerateRequest, adapter: Adapter | None) -> None:
+    async def start(
+        self, call: ServedCall, request: GenerateRequest, adapter: Adapter | None
+    ) -> None:
         """Queues the request's sequences. The caller must `abort` the call when it leaves."""
         self._check(request)
         params, guide = request.sampling_params, None
@@ -136,7 +138,7 @@ class Engine:
             self._calls[sequence] = call
         self._work.set()
 
-    def abort(self, call: Call) -> None:
+    def abort(self, call: ServedCall) -> None:
         for sequence in call.sent:
             if self._calls.pop(sequence, None):
                 sequence.finish("abort")
@@ -144,7 +146,7 @@ class Engine:
                 call.news.set()
                 self._work.set()
 
-    def calls(self) -> set[Call]:
+    def calls(self) -> set[ServedCall]:
         return set(self._calls.values())
 
     async def pause(self, mode: str, clear_cache: bool) -> None:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
-from rollpool.engine.engine import Call, Engine
+from rollpool.engine.engine import Engine, ServedCall
 from rollpool.engine.protocol import (
     VLLM_VERSION,
     Choice,
@@ -93,7 +93,9 @@ class GenerationRoutes:
                 self._engine.abort(call)
         return web.Response()
 
-    async def _whole(self, call: Call, request: GenerateRequest, render: Render) -> dict[str, Any]:
+    async def _whole(
+        self, call: ServedCall, request: GenerateRequest, render: Render
+    ) -> dict[str, Any]:
         try:
             await self._engine.start(call, request, self._engine.find_adapter(request.model))
             while not all(sequence.done for sequence in call.sent):
@@ -114,7 +116,7 @@ class GenerationRoutes:
     async def _stream(
         self,
         http: web.Request,
-        call: Call,
+        call: ServedCall,
         request: GenerateRequest,
         head: dict[str, Any],
         render: Render,
@@ -146,7 +148,7 @@ class GenerationRoutes:
         await response.write_eof(b"".join(events) + b"data: [DONE]\n\n")
         return response
 
-    async def _news(self, call: Call) -> None:
+    async def _news(self, call: ServedCall) -> None:
         await call.news.wait()
         call.news.clear()
         self._engine.check_alive()
@@ -164,7 +166,7 @@ class GenerationRoutes:
         model = names[0] if not request.model or request.model in names else request.model
         return {"created": int(time.time()), "model": model}
 
-    def _usage(self, call: Call) -> Usage:
+    def _usage(self, call: ServedCall) -> Usage:
         first = next(iter(call.sent))
         made = sum(len(sequence.tokens) for sequence in call.sent)
         usage = Usage(len(first.prompt), len(first.prompt) + made, made)
@@ -233,13 +235,13 @@ class GenerationRoutes:
         return body
 
 
-def _call(prefix: str, http: web.Request, request: GenerateRequest) -> Call:
+def _call(prefix: str, http: web.Request, request: GenerateRequest) -> ServedCall:
     id = http.headers.get("X-Request-Id") or request.request_id or uuid.uuid4().hex[:16]
     interval = (request.sampling_params.stream_interval or 1) if request.stream else None
-    return Call(f"{prefix}-{id}", interval)
+    return ServedCall(f"{prefix}-{id}", interval)
 
 
-def _chunks(call: Call, sequence: Sequence) -> Iterator[tuple[int, int]]:
+def _chunks(call: ServedCall, sequence: Sequence) -> Iterator[tuple[int, int]]:
     """The ranges that are due, marked as sent. Only the last may be short, or empty."""
     made = len(sequence.tokens)
     while (end := call.next_chunk_end(sequence)) <= made or sequence.done:

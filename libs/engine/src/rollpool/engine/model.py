@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from rollpool.common import routed_experts
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.engine.settings import LONGEST_THAT_FITS
 
 
@@ -27,7 +27,7 @@ class Model:
     routed_row: np.dtype[Any] | None = None  # a token's routed experts, if it has any
 
     @classmethod
-    def read(cls, folder: Path, config: ModelConfig, tokenizer_eos: int | None) -> Self:
+    def read(cls, folder: Path, config: ConfigJson, tokenizer_eos: int | None) -> Self:
         """As in vLLM, the config's own EOS counts only if there is no generation config."""
         if (generation := folder / "generation_config.json").exists():
             named = _eos_ids(json.loads(generation.read_bytes()).get("eos_token_id"))

@@ -29,7 +29,7 @@ LONGEST_THAT_FITS = -1
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineSettings:
     backend: str
     model: str
     host: str = "127.0.0.1"
@@ -72,11 +72,11 @@ class Settings:
         return self.max_cpu_loras or self.max_loras
 
 
-def parse(argv: list[str] | None = None) -> Settings:
+def parse(argv: list[str] | None = None) -> EngineSettings:
     parser = _parser()
     given = vars(parser.parse_args(argv))
-    settings = Settings(
-        **_pick(Settings, given, ""),
+    settings = EngineSettings(
+        **_pick(EngineSettings, given, ""),
         dev_mode=_is_set("VLLM_SERVER_DEV_MODE"),
         runtime_lora=_is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
         sim_costs=Costs(**_pick(Costs, given, "sim_")),

@@ -22,7 +22,7 @@ from rollpool.dispatcher.cluster import Cluster
 from rollpool.dispatcher.metrics import collect
 from rollpool.dispatcher.reader.readers import Readers
 from rollpool.dispatcher.store.requests import RequestStore
-from rollpool.dispatcher.store.room import Room
+from rollpool.dispatcher.store.room import RedisRoom
 
 # At the default of 700 the collector would walk a large backlog again and again.
 _YOUNG_OBJECTS = 50_000
@@ -56,7 +56,7 @@ async def _serve(
     redis = open_redis(redis_url, access.credentials)
     await wait_for_redis(redis)
 
-    store, room = RequestStore(redis), Room(redis)
+    store, room = RequestStore(redis), RedisRoom(redis)
     cluster = Cluster(redis, pool_managers, address, access.credentials)
     intake, results = Intake(store, room, cluster), Results(redis, store, holder)
     readers = Readers(redis, cluster, results.on_saved, holder, address)

@@ -15,7 +15,7 @@ from rollpool.gateway.store.formats import KEY_PREFIX
 from rollpool.v1.sampling_pb2 import SampleRequest
 
 
-class Agent(NamedTuple):
+class KeyHolder(NamedTuple):
     endpoint: Endpoint
     job: KnownJob
 
@@ -24,14 +24,14 @@ class Callers:
     def __init__(self, access: Access, cluster: Cluster, endpoints: Endpoints) -> None:
         self._access, self._cluster, self._endpoints = access, cluster, endpoints
 
-    async def identify(self, http: web.Request) -> Agent | Caller:
+    async def identify(self, http: web.Request) -> KeyHolder | Caller:
         """An endpoint's key that has ended is refused, even where no token is needed."""
         scheme, _, bearer = http.headers.get("Authorization", "").partition(" ")
         given = bearer if scheme.lower() == "bearer" else "", http.headers.get("X-Api-Key", "")
         keys = [key.strip() for key in given if key and key.isascii()]
         for key in keys:
             if key.startswith(KEY_PREFIX):
-                return Agent(*await self._endpoints.find(key))
+                return KeyHolder(*await self._endpoints.find(key))
         if self._access.mutual_tls and not http.get_extra_info("peercert"):
             raise _unknown("a client certificate")
         for key in keys or [""]:

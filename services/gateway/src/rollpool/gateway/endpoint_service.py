@@ -49,7 +49,7 @@ class EndpointService:
         job = await self._job(chosen, "" if request.outlive_revision else chosen.revision)
         chosen.job_uid, chosen.resumes = job.view.uid, job.view.resumes
         chosen.session_id = chosen.session_id or f"endpoint-{endpoint}"
-        spec = formats.Spec(
+        spec = formats.EndpointSpec(
             job.view.owner, chosen.SerializeToString(), fixed, request.outlive_revision
         )
         await self._records.open(endpoint, formats.run_key(chosen.job_uid, chosen.resumes), spec)

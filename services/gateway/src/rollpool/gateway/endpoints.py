@@ -19,7 +19,7 @@ from rollpool.common.limits import MIB
 from rollpool.gateway.chat.tree import Tree
 from rollpool.gateway.cluster import Cluster, KnownJob
 from rollpool.gateway.store import formats
-from rollpool.gateway.store.records import Reading, Records
+from rollpool.gateway.store.records import Records, StoredEndpoint
 from rollpool.v1.sampling_pb2 import SampleRequest
 
 _CACHE_BYTES = 256 * MIB
@@ -42,7 +42,7 @@ def key_ended() -> RollpoolError:
 class Endpoint:
     id: str
     settings: SampleRequest
-    spec: formats.Spec
+    spec: formats.EndpointSpec
     tree: Tree = field(default_factory=Tree)
     replies: list[str] = field(default_factory=list)
     turn_ids: dict[str, list[str]] = field(default_factory=dict)  # by reply
@@ -50,7 +50,7 @@ class Endpoint:
     size_bytes: int = _OVERHEAD_BYTES
     used_s: float = 0.0
 
-    def catch_up(self, reading: Reading) -> None:
+    def catch_up(self, reading: StoredEndpoint) -> None:
         """Calls that read at the same time may each bring the same replies."""
         for reply, data in reading.replies:
             if reply not in self.turn_ids:

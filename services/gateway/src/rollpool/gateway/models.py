@@ -12,7 +12,7 @@ import grpc
 from rollpool.common.errors import RollpoolError, unavailable
 from rollpool.common.weights.model_files import fetch_model, list_model
 from rollpool.gateway.chat.loading import load_model
-from rollpool.gateway.chat.prompts import Model
+from rollpool.gateway.chat.prompts import ChatModel
 from rollpool.gateway.cluster import Cluster, KnownJob
 from rollpool.internal.v1.weights_pb2_grpc import WeightsServiceStub
 
@@ -24,7 +24,7 @@ class Models:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         # By job uid, with the stamp of the files. Jobs on the same files share one model.
-        self._loads: dict[str, asyncio.Task[tuple[str, Model]]] = {}
+        self._loads: dict[str, asyncio.Task[tuple[str, ChatModel]]] = {}
         self._loading = asyncio.Lock()  # two threads must not import transformers at once
         cluster.listeners.append(self._forget_ended_jobs)
 
@@ -32,14 +32,14 @@ class Models:
         if job.view.uid not in self._loads:
             self._start(job)
 
-    async def get(self, job: KnownJob) -> Model:
+    async def get(self, job: KnownJob) -> ChatModel:
         """A load that failed is tried again."""
         load = self._loads.get(job.view.uid)
         if load is None or (load.done() and load.exception()):
             load = self._start(job)
         return (load.result() if load.done() else await asyncio.shield(load))[1]
 
-    def _start(self, job: KnownJob) -> asyncio.Task[tuple[str, Model]]:
+    def _start(self, job: KnownJob) -> asyncio.Task[tuple[str, ChatModel]]:
         load = self._loads[job.view.uid] = asyncio.create_task(self._load(job))
         # A call that needs the model gets the error, and the token route needs none.
         load.add_done_callback(lambda _: load.cancelled() or load.exception())
@@ -49,7 +49,7 @@ class Models:
         live = {job.view.uid for job in self._cluster.jobs.values()}
         self._loads = {uid: load for uid, load in self._loads.items() if uid in live}
 
-    async def _load(self, job: KnownJob) -> tuple[str, Model]:
+    async def _load(self, job: KnownJob) -> tuple[str, ChatModel]:
         name, cause = job.pool.base_model, ""
         for channel in self._cluster.feed.channels():
             try:
@@ -63,7 +63,9 @@ class Models:
                     raise RollpoolError(code, "TOKENIZER_UNAVAILABLE", cause) from None
         raise unavailable("POOL_MANAGER_UNAVAILABLE", cause)
 
-    async def _load_from(self, stub: WeightsServiceAsyncStub, pool_id: str) -> tuple[str, Model]:
+    async def _load_from(
+        self, stub: WeightsServiceAsyncStub, pool_id: str
+    ) -> tuple[str, ChatModel]:
         listed = await list_model(stub, pool_id, without_weights=True)
         async with self._loading:
             if not (model := self._loaded(listed.stamp)):
@@ -72,6 +74,6 @@ class Models:
                     model = await asyncio.to_thread(load_model, Path(folder))
         return listed.stamp, model
 
-    def _loaded(self, stamp: str) -> Model | None:
+    def _loaded(self, stamp: str) -> ChatModel | None:
         done = (load for load in self._loads.values() if load.done() and not load.exception())
         return dict(load.result() for load in done).get(stamp)

@@ -19,11 +19,11 @@ from rollpool.common import tracing
 from rollpool.common.errors import RollpoolError, invalid, not_found, unavailable
 from rollpool.common.limits import Limits
 from rollpool.gateway import apis, settings
-from rollpool.gateway.callers import Agent, Callers
+from rollpool.gateway.callers import Callers, KeyHolder
 from rollpool.gateway.chat.messages import Ask
 from rollpool.gateway.limits import GatewayLimits
 from rollpool.gateway.metrics import Counts
-from rollpool.gateway.turns import Call, Turns, compute
+from rollpool.gateway.turns import ApiCall, Turns, compute
 from rollpool.v1.sampling_pb2 import SampleRequest
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class Routes:
 
     async def _list_models(self, http: web.Request) -> web.Response:
         caller = await self._callers.identify(http)
-        if isinstance(caller, Agent):
+        if isinstance(caller, KeyHolder):
             names, context = [caller.job.view.job_id], caller.job.pool.max_context
         else:
             names, context = self._callers.models(caller), 0
@@ -100,7 +100,7 @@ class Routes:
 
     async def _show_model(self, http: web.Request) -> web.Response:
         caller, name = await self._callers.identify(http), http.match_info["name"]
-        if isinstance(caller, Agent):
+        if isinstance(caller, KeyHolder):
             job = caller.job
         else:
             job, chosen = await self._callers.find_model(caller, name)
@@ -143,26 +143,30 @@ class Routes:
         finally:
             tracer.end(span, {"endpoint_id": call.endpoint.id} if call.endpoint else {}, failure)
 
-    async def _read(self, http: web.Request, api: apis.Api, parse: Callable[[bytes], Ask]) -> Call:
+    async def _read(
+        self, http: web.Request, api: apis.Api, parse: Callable[[bytes], Ask]
+    ) -> ApiCall:
         caller = await self._callers.identify(http)
-        if isinstance(caller, Agent):
+        if isinstance(caller, KeyHolder):
             self._count_call(caller.endpoint.id)
         try:
             body = await self._body(http)
             ask, digest = await compute(len(body), lambda: (parse(body), _digest(http, body)))
         except RollpoolError as error:
-            if isinstance(caller, Agent):
+            if isinstance(caller, KeyHolder):
                 # With its `fields`, a rollout would blame its own options for the agent's values.
                 own_fault = RollpoolError(error.code, error.reason, error.message)
                 await self._turns.note_refusal(caller.endpoint, own_fault)
             raise
-        if isinstance(caller, Agent):
-            call = Call(api, ask, caller.job, SampleRequest(), len(body), caller.endpoint, digest)
+        if isinstance(caller, KeyHolder):
+            call = ApiCall(
+                api, ask, caller.job, SampleRequest(), len(body), caller.endpoint, digest
+            )
             call.settings.CopyFrom(caller.endpoint.settings)
             call.is_retry = _is_retry(http)
             settings.lay_over(ask.params, call.settings, caller.endpoint.spec.fixed_params)
         else:
-            call = Call(api, ask, *await self._callers.find_model(caller, ask.model), len(body))
+            call = ApiCall(api, ask, *await self._callers.find_model(caller, ask.model), len(body))
         if ask.user:
             call.settings.tags.setdefault("user", ask.user[:_MAX_ID_LENGTH])
         call.settings.partition = call.settings.partition or _name(http, "Rollpool-Partition")
@@ -200,7 +204,7 @@ class Routes:
         message = f"the body is over the limit of {limit} bytes (the gateway's --max-body-bytes)"
         raise invalid(message, "BODY_TOO_LARGE")
 
-    async def _answer(self, http: web.Request, call: Call) -> web.StreamResponse:
+    async def _answer(self, http: web.Request, call: ApiCall) -> web.StreamResponse:
         response = web.StreamResponse(headers=_STREAM_HEADERS if call.ask.stream else _JSON_HEADERS)
         written = False
         try:
@@ -224,7 +228,7 @@ class Routes:
         return response
 
     async def _keeping_alive(
-        self, http: web.Request, response: web.StreamResponse, call: Call
+        self, http: web.Request, response: web.StreamResponse, call: ApiCall
     ) -> bytes:
         """The stream begins only once the request is accepted, so that a refusal is a 429."""
         turn = asyncio.create_task(self._turns.take(call))

@@ -21,9 +21,9 @@ from rollpool.common.packed import TOKEN_BYTES
 from rollpool.common.retries import can_retry
 from rollpool.common.tasks import Tasks
 from rollpool.gateway import settings
-from rollpool.gateway.apis import Answer, Api
+from rollpool.gateway.apis import Api, ApiAnswer
 from rollpool.gateway.chat.messages import Ask
-from rollpool.gateway.chat.prompts import Prompt, prepare
+from rollpool.gateway.chat.prompts import ChatPrompt, prepare
 from rollpool.gateway.chat.tree import Tree
 from rollpool.gateway.cluster import KnownJob
 from rollpool.gateway.dispatchers import Dispatchers
@@ -49,7 +49,7 @@ _RUN_ENDED = {"JOB_RESUMED", "JOB_DELETED", "JOB_EXPIRED", "JOB_NOT_FOUND"}
 
 
 @dataclass(slots=True)
-class Call:
+class ApiCall:
     api: Api
     ask: Ask
     job: KnownJob
@@ -71,8 +71,8 @@ async def compute(size_bytes: int, work: Callable[[], T]) -> T:
 
 
 async def _answer(
-    call: Call, prompt: Prompt, result: pb.Result, reply: str, created_s: int
-) -> Answer:
+    call: ApiCall, prompt: ChatPrompt, result: pb.Result, reply: str, created_s: int
+) -> ApiAnswer:
     sequences = list(result.sequences)
     return await compute(
         result.ByteSize(), lambda: call.api.answer(prompt, sequences, reply, created_s)
@@ -88,7 +88,7 @@ class Turns:
         self._tasks = Tasks()
         self._marks: set[asyncio.Task[None]] = set()
 
-    async def prompt(self, call: Call, max_context: int) -> Prompt:
+    async def prompt(self, call: ApiCall, max_context: int) -> ChatPrompt:
         model = await self._models.get(call.job) if call.api.needs_tokenizer else None
         tree, now_s = call.endpoint.tree if call.endpoint else Tree(), time.time()
         return await compute(
@@ -96,7 +96,7 @@ class Turns:
             lambda: prepare(model, tree, call.ask, now=now_s, max_context=max_context),
         )
 
-    async def take(self, call: Call) -> bytes:
+    async def take(self, call: ApiCall) -> bytes:
         """The answer's body. Cancelling it releases the work, unless a retry takes that over."""
         try:
             return await self._take_in_rounds(call)
@@ -113,7 +113,7 @@ class Turns:
             with contextlib.suppress(RollpoolError):
                 await self._records.note_refusal(endpoint.id, error)
 
-    def end(self, call: Call, *, written: bool) -> None:
+    def end(self, call: ApiCall, *, written: bool) -> None:
         """Notes whether the agent was given the reply that is on record."""
         if call.writing:
             self._counts.turns["delivered"] += written
@@ -126,7 +126,7 @@ class Turns:
             await asyncio.wait(self._marks, timeout=_LAST_MARKS_S)
         await self._tasks.close()
 
-    async def _take_in_rounds(self, call: Call) -> bytes:
+    async def _take_in_rounds(self, call: ApiCall) -> bytes:
         max_context, rounds = call.job.pool.max_context, 1
         while True:
             prompt = await self.prompt(call, max_context)
@@ -150,7 +150,9 @@ class Turns:
                     call.settings.revision = ""
                 max_context, rounds = context, rounds + 1
 
-    async def _unrecorded(self, call: Call, prompt: Prompt, request: pb.SampleRequest) -> bytes:
+    async def _unrecorded(
+        self, call: ApiCall, prompt: ChatPrompt, request: pb.SampleRequest
+    ) -> bytes:
         reply = uuid.uuid4().hex
         request.request_id = request_id(reply)
         try:
@@ -164,7 +166,7 @@ class Turns:
         return answer.body
 
     async def _recorded(
-        self, call: Call, endpoint: Endpoint, prompt: Prompt, request: pb.SampleRequest
+        self, call: ApiCall, endpoint: Endpoint, prompt: ChatPrompt, request: pb.SampleRequest
     ) -> bytes:
         shared_tokens = (len(prompt.token_ids) - len(prompt.new_ids)) // TOKEN_BYTES
         traced = call.job.view.routed_expert_bytes and shared_tokens
@@ -199,7 +201,7 @@ class Turns:
         return answer.body
 
     async def _sample_claimed(
-        self, call: Call, attempt: Try, claim: Claim, request: pb.SampleRequest
+        self, call: ApiCall, attempt: Try, claim: Claim, request: pb.SampleRequest
     ) -> pb.Result:
         request.request_id = request_id(claim.id)
         if call.settings.params.HasField("seed"):
@@ -221,7 +223,7 @@ class Turns:
             call.is_retry |= error.reason == "RESULT_EXPIRED"
             raise
 
-    async def _sample(self, call: Call, request: pb.SampleRequest) -> pb.Result:
+    async def _sample(self, call: ApiCall, request: pb.SampleRequest) -> pb.Result:
         acceptance = await self._dispatchers.submit(request)
         call.accepted = True
         result = await self._dispatchers.result(request, acceptance)

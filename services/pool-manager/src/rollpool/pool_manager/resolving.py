@@ -10,7 +10,7 @@ from pathlib import Path
 from rollpool.common.errors import RollpoolError, not_found
 from rollpool.common.weights.stored import MODEL_CONFIG
 from rollpool.pool_manager.core import attached, pools
-from rollpool.pool_manager.core.records import Model, Pool, Spec
+from rollpool.pool_manager.core.records import ModelFacts, Pool, Spec
 from rollpool.pool_manager.core.state import State
 from rollpool.pool_manager.permissions import HUB_NAME
 from rollpool.pool_manager.weights.base_model import BaseModel, resolve_base_model
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 RESOLVE_TIMEOUT_S = 5.0
 
 
-async def resolve_model(state: State, job_id: str, spec: Spec, source: str) -> Model | None:
+async def resolve_model(state: State, job_id: str, spec: Spec, source: str) -> ModelFacts | None:
     if job_id in state.jobs:
         return state.jobs[job_id].model
     shared = state.pools.get(pools.shared_id(spec.base_model))
@@ -31,7 +31,7 @@ async def resolve_model(state: State, job_id: str, spec: Spec, source: str) -> M
     try:
         async with asyncio.timeout(RESOLVE_TIMEOUT_S):
             base = await asyncio.to_thread(resolve_base_model, source)
-        return Model(
+        return ModelFacts(
             base.name,
             base.commit,
             base.vocab_size,

@@ -22,7 +22,13 @@ from rollpool.pool_manager.permissions import own_job
 from rollpool.pool_manager.resolving import base_of
 from rollpool.pool_manager.weights.base_model import read_layout
 from rollpool.pool_manager.weights.served_type import served_type, wider_tensors
-from rollpool.pool_manager.weights.spool import MAX_PART_BYTES, Room, Spool, stays_after, too_large
+from rollpool.pool_manager.weights.spool import (
+    MAX_PART_BYTES,
+    Spool,
+    UploadBounds,
+    stays_after,
+    too_large,
+)
 from rollpool.pool_manager.weights.store import WeightsStore
 from rollpool.pool_manager.weights.uploads import room_for
 from rollpool.v1 import resources_pb2 as pb
@@ -134,7 +140,7 @@ class UploadCalls:
         jobs.renew(term.state, job, term.now())
         return job, term.state.pools[job.pool_id]
 
-    def _write(self, spool: Spool, request: api.WriteUploadRequest, room: Room) -> None:
+    def _write(self, spool: Spool, request: api.WriteUploadRequest, room: UploadBounds) -> None:
         check_known_fields(request)
         if (size := request.ByteSize()) > MAX_PART_BYTES:
             raise too_large(f"A message has {size} bytes; the limit is {MAX_PART_BYTES}")
@@ -148,7 +154,7 @@ class UploadCalls:
             raise self._store.failure("The upload", error) from error
 
 
-def _room(job: Job, pool: Pool) -> Room:
+def _room(job: Job, pool: Pool) -> UploadBounds:
     rank = job.spec.max_lora_rank or pool.max_lora_rank
     adapter = pool.tuning == pb.TUNING_LORA
     return room_for(read_layout(base_of(pool)), adapter=adapter, max_lora_rank=rank)

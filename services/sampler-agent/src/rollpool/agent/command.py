@@ -25,7 +25,7 @@ from rollpool.agent.sync import sync_forever
 from rollpool.agent.vllm.control import EngineAccess
 from rollpool.agent.vllm.launch import Launcher, choose_engine
 from rollpool.agent.weights.cache import Cache
-from rollpool.agent.weights.sources import PoolManagers
+from rollpool.agent.weights.sources import PoolManagerSource
 from rollpool.common.access import Access
 from rollpool.common.errors import invalid
 from rollpool.common.metrics import serve_metrics
@@ -172,7 +172,7 @@ async def _serve(
         launcher = Launcher(*choose_engine(engine), slots, engine_args, host, log_dir)
         warn_if_gpus_are_missing(slots, devices, launcher.kind)
     engine_access = EngineAccess.of(urls, access.credentials, engine_api_key.strip())
-    pool_managers = PoolManagers(addresses, access.credentials)
+    pool_managers = PoolManagerSource(addresses, access.credentials)
     state = Node(identity, launcher, urls, engine_access, stall_timeout_s, cache, pool_managers)
     serve_metrics(metrics_listen, lambda: collect(state))
     server.add(

@@ -23,8 +23,8 @@ from rollpool.agent.vllm.generation import Connections
 from rollpool.agent.vllm.launch import Launcher
 from rollpool.agent.vllm.proof import PROVING_LABEL
 from rollpool.agent.weights.cache import Cache
-from rollpool.agent.weights.sources import PoolManagers
-from rollpool.agent.weights.supply import Demand, Supply
+from rollpool.agent.weights.sources import PoolManagerSource
+from rollpool.agent.weights.supply import Supply, WeightsDemand
 from rollpool.common.logs import fields
 from rollpool.internal.v1.control_pb2 import Assignment, AttachedEngine, SyncNodeRequest
 from rollpool.internal.v1.work_pb2 import Weights
@@ -50,7 +50,7 @@ class Node:
         access: EngineAccess,
         stall_timeout_s: float,
         cache: Cache,
-        pool_managers: PoolManagers,
+        pool_managers: PoolManagerSource,
     ) -> None:
         self.pools: defaultdict[str, Pool] = defaultdict(Pool)
         self.changed = asyncio.Event()  # the pool-manager should hear
@@ -131,9 +131,9 @@ class Node:
             )
         return sorted(listed, key=lambda each: each.replica_id)
 
-    def _demand(self) -> Demand:
+    def _demand(self) -> WeightsDemand:
         replicas = [replica for replica, _ in self._running.values()]
-        return Demand(
+        return WeightsDemand(
             {digest for replica in replicas for digest in replica.holdings.needed()},
             {replica.identity.pool_id for replica in replicas},
         )

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from rollpool.agent.core.attempt_log import AttemptLog, News
 from rollpool.agent.replica import Replica
-from rollpool.agent.vllm.calls import Prompt
+from rollpool.agent.vllm.calls import SharedPrompt
 from rollpool.internal.v1 import work_pb2 as work
 
 
@@ -85,7 +85,7 @@ class Pool:
                 self.attempt_log.note(record, News(end=work.ATTEMPT_END_REFUSED, error=error))
                 continue
             try:
-                prompt = prompt or Prompt(start)
+                prompt = prompt or SharedPrompt(start)
                 replica.start(record, prompt)
             except DecodeError:
                 error = "the request or its earlier tokens cannot be decoded"

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from rollpool.agent.core.attempt_log import AttemptLog, News, Record
+from rollpool.agent.core.attempt_log import AttemptLog, AttemptRecord, News
 from rollpool.agent.core.holdings import Holdings
 from rollpool.agent.vllm.answers import NOTHING_LEFT, Answer
-from rollpool.agent.vllm.calls import Prompt, Rejected
+from rollpool.agent.vllm.calls import Rejected, SharedPrompt
 from rollpool.agent.vllm.generation import Connections, Generation
 from rollpool.agent.vllm.loader import Loader
 from rollpool.common.limits import BASE_REVISION
@@ -115,7 +115,7 @@ class Replica:
         tired = self.assignment.asleep and self._state != resources.REPLICA_STATE_ASLEEP
         return resources.REPLICA_STATE_DRAINING if leaving or tired else self._state
 
-    def start(self, record: Record, prompt: Prompt) -> None:
+    def start(self, record: AttemptRecord, prompt: SharedPrompt) -> None:
         attempt = record.attempt
         if refusal := self._refusal_of(attempt):
             return self._attempt_log.note(record, News(end=work.ATTEMPT_END_REFUSED, error=refusal))

@@ -36,7 +36,7 @@ from rollpool.agent.vllm.proof import Unproved
 from rollpool.agent.vllm.readings import read_load
 from rollpool.agent.weights.checks import Check
 from rollpool.agent.weights.supply import Supply
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.retries import RestartDelays
 from rollpool.internal.v1.work_pb2 import ATTEMPT_END_LOST, ATTEMPT_END_SPOILED
 from rollpool.v1 import resources_pb2 as resources
@@ -212,7 +212,7 @@ class Supervisor:
             return assignment.engine_url, None
         if launcher is None:
             raise EngineLost("this node has attached engines, and starts none")
-        config = ModelConfig({})
+        config = ConfigJson({})
         with suppress(TimeoutError):  # the engine will then say what is wrong with the Hub
             async with asyncio.timeout(CONFIG_TIMEOUT_S):
                 config = await in_own_thread(launcher.read_config, assignment, base_copy)

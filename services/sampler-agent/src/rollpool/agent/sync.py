@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from rollpool.agent.node import Node
-from rollpool.agent.weights.sources import PoolManagers
+from rollpool.agent.weights.sources import PoolManagerSource
 from rollpool.common.channels import open_channel
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import from_rpc
@@ -30,7 +30,9 @@ MIN_REPORT_INTERVAL_S = 0.01
 _Sync: TypeAlias = "grpc.aio.StreamStreamCall[SyncNodeRequest, SyncNodeResponse]"
 
 
-async def sync_forever(node: Node, pool_managers: PoolManagers, credentials: Credentials) -> None:
+async def sync_forever(
+    node: Node, pool_managers: PoolManagerSource, credentials: Credentials
+) -> None:
     complaints: dict[str, str] = {}
     async with AsyncExitStack() as stack:
         channels = {

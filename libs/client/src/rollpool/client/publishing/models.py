@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rollpool.client.publishing.tensors import adapter_name, named_tensors, plain_name
 from rollpool.common.errors import invalid
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights.folder import GENERATION_CONFIG
 from rollpool.common.weights.refusal import broken, listed, resized
 from rollpool.common.weights.stored import ADAPTER_CONFIG, MODEL_CONFIG
@@ -80,7 +80,7 @@ def read_model(model: Any, gather: Gather) -> Checkpoint:
     _check_frozen(state, model.peft_config)
     own = re.compile(rf"\.lora_\w+\.{re.escape(active)}(\.|$)")
     tensors = {name: each for name, each in state.items() if own.search(name)}
-    vocab_size = ModelConfig(json.loads(files.get(MODEL_CONFIG, "{}"))).count("vocab_size")
+    vocab_size = ConfigJson(json.loads(files.get(MODEL_CONFIG, "{}"))).count("vocab_size")
     return read_tensors(tensors, model.peft_config[active], gather)._replace(vocab_size=vocab_size)
 
 

@@ -33,7 +33,7 @@ class PublishOptions(TypedDict, total=False):
     progress: bool | None
 
 
-class Settings:
+class PublishSettings:
     def __init__(self, options: PublishOptions) -> None:
         check_names(options, PublishOptions.__optional_keys__)
         self.adapter_config = options.get("adapter_config")

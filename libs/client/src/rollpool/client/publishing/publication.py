@@ -23,9 +23,9 @@ from rollpool.client.options import fill
 from rollpool.client.pool_managers import LONG_CALL_S
 from rollpool.client.publishing import folders, models
 from rollpool.client.publishing.future import PublishFuture
-from rollpool.client.publishing.options import PublishOptions, Settings, Weights, folder_of
+from rollpool.client.publishing.options import PublishOptions, PublishSettings, Weights, folder_of
 from rollpool.client.publishing.progress import Progress
-from rollpool.client.publishing.publisher import Publisher, Turn
+from rollpool.client.publishing.publisher import Publisher, QueuedPublish
 from rollpool.client.publishing.ranks import Ranks, in_process_group, own_stream
 from rollpool.client.publishing.snapshot import Snapshot
 from rollpool.client.publishing.tensors import Cast, read_values
@@ -51,7 +51,7 @@ class Publication:
         resume: bool = False,
     ) -> None:
         self._publisher, self._job = publisher, publisher.job
-        self._settings = Settings(options)
+        self._settings = PublishSettings(options)
         self._path = folder_of(weights)
         self._weights: Weights = None if self._path else weights
         self._move, self._wait, self._resume = move, wait, resume
@@ -68,7 +68,7 @@ class Publication:
         self._failure: Exception | None = None
         self._copied = asyncio.Event()
         self._copy_s = 0.0
-        self._turn: Turn | None = None
+        self._turn: QueuedPublish | None = None
         self._abandoned = False
 
     def run(self) -> Any:

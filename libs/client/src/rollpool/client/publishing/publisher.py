@@ -18,7 +18,7 @@ from rollpool.client import forks
 from rollpool.client.courier import Courier
 from rollpool.client.pool_managers import PoolManagers
 from rollpool.client.publishing.future import PublishFuture
-from rollpool.client.publishing.snapshot import Cache
+from rollpool.client.publishing.snapshot import SnapshotCache
 from rollpool.common.errors import RollpoolError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _unattended: dict[Any, asyncio.AbstractEventLoop] = {}
 
 
-class Owner(Protocol):
+class PublishingJob(Protocol):
     """What publishing needs of a job."""
 
     tuning: str
@@ -44,7 +44,7 @@ class Owner(Protocol):
     def _resumed(self, resumes: int) -> None: ...
 
 
-class Turn(NamedTuple):
+class QueuedPublish(NamedTuple):
     task: asyncio.Task[Any]
     future: PublishFuture
     awaited: bool  # by a caller that is still in `publish` or `resume`
@@ -53,18 +53,20 @@ class Turn(NamedTuple):
 class Publisher:
     """It is used on the client's loop."""
 
-    def __init__(self, job: Owner) -> None:
+    def __init__(self, job: PublishingJob) -> None:
         self.job = job
-        self.cache = Cache()
-        self.turns: list[Turn] = []  # those that have not ended, oldest first
+        self.cache = SnapshotCache()
+        self.turns: list[QueuedPublish] = []  # those that have not ended, oldest first
         self.failed: list[PublishFuture] = []  # with `wait=False`, since the last call
 
     def under_way(self) -> dict[str, PublishFuture]:
         """Those that no caller waits for."""
         return {turn.future.revision: turn.future for turn in self.turns.copy() if not turn.awaited}
 
-    def start(self, work: Coroutine[Any, Any, Any], revision: str, *, awaited: bool) -> Turn:
-        turn = Turn(asyncio.create_task(work), PublishFuture(revision), awaited)
+    def start(
+        self, work: Coroutine[Any, Any, Any], revision: str, *, awaited: bool
+    ) -> QueuedPublish:
+        turn = QueuedPublish(asyncio.create_task(work), PublishFuture(revision), awaited)
         self.turns.append(turn)
         turn.task.add_done_callback(lambda _: self.turns.remove(turn))
         if not awaited:
@@ -99,7 +101,7 @@ class Publisher:
                 if turn.awaited:
                     turn.task.cancel()
             await asyncio.wait([turn.task for turn in self.turns])
-        self.cache = Cache()
+        self.cache = SnapshotCache()
 
 
 def _finish_at_exit() -> None:

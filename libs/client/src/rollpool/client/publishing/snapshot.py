@@ -18,7 +18,7 @@ from typing import NamedTuple
 import grpc
 import numpy as np
 
-from rollpool.client.publishing.options import Settings
+from rollpool.client.publishing.options import PublishSettings
 from rollpool.client.publishing.tensors import Block, Values
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.common.weights.tensor_file import TensorType
@@ -49,7 +49,7 @@ class Snapshot:
         self.buffers, self.memory_bytes = [], 0
 
 
-class Cache:
+class SnapshotCache:
     """One job's snapshots."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Cache:
         # The buffers of the base before. Filling them again is far quicker than fresh memory.
         self._spare: list[Snapshot] = []
 
-    def copier(self, snapshot: Snapshot, settings: Settings) -> Copier:
+    def copier(self, snapshot: Snapshot, settings: PublishSettings) -> Copier:
         """Any thread may call it. The spare is taken in one step, so no two copies share it."""
         try:
             spare = self._spare.pop().buffers
@@ -86,7 +86,11 @@ class Copier:
     """Fills one snapshot."""
 
     def __init__(
-        self, snapshot: Snapshot, spare: list[Block], settings: Settings, used: Callable[[], int]
+        self,
+        snapshot: Snapshot,
+        spare: list[Block],
+        settings: PublishSettings,
+        used: Callable[[], int],
     ) -> None:
         self._snapshot = snapshot
         self._settings = settings

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from rollpool.client.pool_managers import LONG_CALL_S, PoolManagers
 from rollpool.client.publishing.progress import Progress
-from rollpool.client.publishing.snapshot import Cache, Snapshot
+from rollpool.client.publishing.snapshot import Snapshot, SnapshotCache
 from rollpool.common.errors import RollpoolError
 from rollpool.common.retries import can_retry, retry_delay_s
 from rollpool.common.weights.difference import pack
@@ -70,7 +70,7 @@ class Uploader(NamedTuple):
     job: dict[str, str]  # its id and its uid
     progress: Progress
 
-    async def send(self, snapshot: Snapshot, cache: Cache, commit: Commit) -> Any:
+    async def send(self, snapshot: Snapshot, cache: SnapshotCache, commit: Commit) -> Any:
         try:
             return await self._send(snapshot, cache.base, cache.base_digest, commit)
         except RollpoolError as error:

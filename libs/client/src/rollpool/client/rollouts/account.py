@@ -14,7 +14,7 @@ from rollpool.client.rollouts.batch import Batch, Report
 from rollpool.client.rollouts.draws import Draw, Member
 from rollpool.client.rollouts.groups import Prompt
 from rollpool.client.rollouts.scores import Score, means
-from rollpool.client.rollouts.selection import History
+from rollpool.client.rollouts.selection import GroupHistory
 
 REPORTED_ERRORS = 10  # enough to see what goes wrong; the counts cover the rest
 
@@ -34,7 +34,7 @@ class Account:
     rewinds: int | None = None  # the job's count of them at that time, if known
     numbers: dict[str, int] = field(default_factory=dict)  # of the revisions that spans may name
     resumes: int = 0  # the job's count of them when the open draws' tokens were made
-    history: History = field(default_factory=History)
+    history: GroupHistory = field(default_factory=GroupHistory)
     # Since the last report:
     resumed: int = 0
     resumed_tokens: int = 0

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Record(NamedTuple):
+class EndpointRecord(NamedTuple):
     turns: list[Turn]
     branch_causes: Counter[str]
     undelivered_tokens: int
@@ -48,7 +48,7 @@ class AsyncEndpoint:
         self.api_key = opened.api_key
         self._gateways = gateways
         self._client_loop = asyncio.get_running_loop()
-        self._closing: asyncio.Task[Record | RollpoolError] | None = None
+        self._closing: asyncio.Task[EndpointRecord | RollpoolError] | None = None
 
     def __repr__(self) -> str:
         return f"<endpoint {self.endpoint_id} at {self.base_url}>"
@@ -82,7 +82,7 @@ class AsyncEndpoint:
             return await work
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._client_loop))
 
-    async def _record(self) -> Record:
+    async def _record(self) -> EndpointRecord:
         if self._closing is None:
             return await self._read()
         record = await asyncio.shield(self._closing)
@@ -90,18 +90,18 @@ class AsyncEndpoint:
             raise record
         return record
 
-    def _start_closing(self) -> asyncio.Task[Record | RollpoolError]:
+    def _start_closing(self) -> asyncio.Task[EndpointRecord | RollpoolError]:
         self._closing = self._closing or spawn(self._read_and_close())
         return self._closing
 
     async def _close(self) -> None:
         await asyncio.shield(self._start_closing())
 
-    async def _read(self) -> Record:
+    async def _read(self) -> EndpointRecord:
         request = endpoint_pb2.ListTurnsRequest(endpoint_id=self.endpoint_id)
         return read_record(await self._gateways.ListTurns(request))
 
-    async def _read_and_close(self) -> Record | RollpoolError:
+    async def _read_and_close(self) -> EndpointRecord | RollpoolError:
         """One that has ended with its job needs no closing, and only its turns are an error."""
         try:
             record = await self._read()
@@ -116,7 +116,7 @@ class AsyncEndpoint:
         return record
 
 
-def read_record(listed: endpoint_pb2.ListTurnsResponse) -> Record:
+def read_record(listed: endpoint_pb2.ListTurnsResponse) -> EndpointRecord:
     turns: list[Turn] = []
     transcript = Transcript()
     sampled = read_result(sampling_pb2.Result(sequences=[turn.sequence for turn in listed.turns]))
@@ -134,4 +134,4 @@ def read_record(listed: endpoint_pb2.ListTurnsResponse) -> Record:
         turns.append(episode_turn(stored, replace(sequence, index=0)))
     causes = Counter(turn.branch_cause for turn in listed.turns if turn.branch_cause)
     refusal = errors.from_proto(listed.refusal) if listed.HasField("refusal") else None
-    return Record(turns, causes, listed.undelivered_tokens, refusal)
+    return EndpointRecord(turns, causes, listed.undelivered_tokens, refusal)

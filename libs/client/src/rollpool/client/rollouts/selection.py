@@ -22,21 +22,26 @@ MARGIN_DEVIATIONS = 1.0
 
 
 @dataclass(frozen=True)
-class History:
+class GroupHistory:
     """Decayed counts of earlier batches' groups."""
 
     kept: float = 0.0
     judged: float = 0.0
 
-    def after(self, kept: int, judged: int) -> History:
-        return History(self.kept * HISTORY_DECAY + kept, self.judged * HISTORY_DECAY + judged)
+    def after(self, kept: int, judged: int) -> GroupHistory:
+        return GroupHistory(self.kept * HISTORY_DECAY + kept, self.judged * HISTORY_DECAY + judged)
 
 
 class Selection:
     """Draws are named by number, and are launched in rising order. `cut` ends a batch."""
 
     def __init__(
-        self, groups: int, refill: float | None, ordered: bool, max_draws: int, history: History
+        self,
+        groups: int,
+        refill: float | None,
+        ordered: bool,
+        max_draws: int,
+        history: GroupHistory,
     ) -> None:
         self.groups = groups
         self.max_draws = max_draws
@@ -104,7 +109,7 @@ class Selection:
             self._used, self._used_kept = [], 0
             self._use_in_order()
 
-    def cut(self, history: History) -> None:
+    def cut(self, history: GroupHistory) -> None:
         """Goes on to the next batch, once this one is full. `history` includes it."""
         for draw in self._used:
             self.kept -= self._verdicts.pop(draw)

@@ -19,7 +19,7 @@ from rollpool.client.rollouts.account import Account
 from rollpool.client.rollouts.draws import Draw, Member
 from rollpool.client.rollouts.groups import Prompt, Turn, episode_turn, stored_prompt
 from rollpool.client.rollouts.scores import TOTAL
-from rollpool.client.rollouts.selection import History
+from rollpool.client.rollouts.selection import GroupHistory
 from rollpool.client.rollouts.transcripts import NO_PIECE, Piece, StoredPrompt, Transcript
 from rollpool.common.errors import invalid
 from rollpool.common.packed import TOKEN_DTYPE
@@ -75,7 +75,7 @@ class State(msgspec.Struct):
     checksum: int  # of the prompts before `position`
     lineage: list[int]
     rewinds: int | None
-    history: History
+    history: GroupHistory
     resumed: _Count
     resumed_tokens: _Count
     generated_tokens: _Count

@@ -27,7 +27,7 @@ class Listed(NamedTuple):
     written_at: float
 
 
-class Bucket:
+class ObjectBucket:
     """Every method blocks. One that fails raises FileNotFoundError, or else ConnectionError."""
 
     def __init__(self, url: str) -> None:

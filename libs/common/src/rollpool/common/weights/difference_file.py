@@ -8,7 +8,7 @@ import struct
 from typing import BinaryIO
 
 from rollpool.common.weights.difference import MAX_PACKED_BYTES, unpack_into
-from rollpool.common.weights.hashing import Chunk
+from rollpool.common.weights.hashing import TensorChunk
 from rollpool.common.weights.tensor_file import DamagedWeights
 
 _RECORD = struct.Struct("<II")
@@ -34,6 +34,6 @@ class DifferenceFile:
         if offset != end:
             raise DamagedWeights(f"{key} is cut short or damaged.")
 
-    def apply(self, chunk: Chunk, data: memoryview) -> None:
+    def apply(self, chunk: TensorChunk, data: memoryview) -> None:
         if place := self._places.get(chunk.number):
             unpack_into(data, os.pread(self._descriptor, *place))

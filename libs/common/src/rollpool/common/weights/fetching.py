@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from rollpool.common.weights.difference_file import DifferenceFile
-from rollpool.common.weights.hashing import CHUNK_BYTES, Chunk, chunks_of, map_chunks
+from rollpool.common.weights.hashing import CHUNK_BYTES, TensorChunk, chunks_of, map_chunks
 from rollpool.common.weights.manifest import (
     Chain,
     Manifest,
@@ -124,7 +124,7 @@ class _Resuming:
                 time.sleep(RETRY_EVERY_S)
 
 
-_Finish = Callable[[Chunk, memoryview], None]
+_Finish = Callable[[TensorChunk, memoryview], None]
 
 
 def _download(source: _Resuming, key: str, folder: Path, stack: ExitStack) -> DifferenceFile:
@@ -150,7 +150,7 @@ def _writer(
             places[name] = descriptor, offset
             offset += types[name].size_bytes
 
-    def finish(chunk: Chunk, data: memoryview) -> None:
+    def finish(chunk: TensorChunk, data: memoryview) -> None:
         for step in steps:
             step.apply(chunk, data)
         manifest.check_chunk(chunk, data)
@@ -165,7 +165,7 @@ def _from_folder(start: Path, manifest: Manifest, finish: _Finish) -> None:
         if earlier.types != manifest.types:
             raise DamagedWeights(f"{start} holds other tensors.")
 
-        def work(chunk: Chunk, data: memoryview) -> None:
+        def work(chunk: TensorChunk, data: memoryview) -> None:
             earlier.fill(chunk.name, chunk.start, data)
             finish(chunk, data)
 

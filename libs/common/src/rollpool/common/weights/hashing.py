@@ -23,23 +23,25 @@ Fill = Callable[[str, int, memoryview], None]
 _T = TypeVar("_T")
 
 
-class Chunk(NamedTuple):
+class TensorChunk(NamedTuple):
     number: int  # among all the chunks of these tensors
     name: str  # of its tensor
     start: int  # in that tensor
     size_bytes: int
 
 
-def chunks_of(tensors: Mapping[str, TensorType]) -> list[Chunk]:
+def chunks_of(tensors: Mapping[str, TensorType]) -> list[TensorChunk]:
     spans = (
         (name, start, min(CHUNK_BYTES, tensor.size_bytes - start))
         for name, tensor in tensors.items()
         for start in range(0, tensor.size_bytes, CHUNK_BYTES)
     )
-    return [Chunk(number, *span) for number, span in enumerate(spans)]
+    return [TensorChunk(number, *span) for number, span in enumerate(spans)]
 
 
-def map_chunks(chunks: Sequence[Chunk], work: Callable[[Chunk, memoryview], _T]) -> list[_T]:
+def map_chunks(
+    chunks: Sequence[TensorChunk], work: Callable[[TensorChunk, memoryview], _T]
+) -> list[_T]:
     """A few threads call `work`, once a chunk, with a buffer of its size that they use again."""
     results: dict[int, _T] = {}
     waiting = iter(chunks)  # taking from it is atomic
@@ -64,7 +66,7 @@ def map_chunks(chunks: Sequence[Chunk], work: Callable[[Chunk, memoryview], _T])
 def hash_tensors(tensors: Mapping[str, TensorType], fill: Fill) -> dict[str, str]:
     """The hash of each tensor. A few threads call `fill`, once a chunk, and hold one chunk each."""
 
-    def hash_chunk(chunk: Chunk, data: memoryview) -> bytes:
+    def hash_chunk(chunk: TensorChunk, data: memoryview) -> bytes:
         fill(chunk.name, chunk.start, data)
         return hashlib.sha256(data).digest()
 

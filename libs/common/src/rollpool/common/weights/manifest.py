@@ -17,7 +17,7 @@ import msgspec
 import xxhash
 
 from rollpool.common.weights.hashing import (
-    Chunk,
+    TensorChunk,
     chunks_of,
     hash_tensors,
     map_chunks,
@@ -44,7 +44,7 @@ _T = TypeVar("_T")
 Checksums = dict[tuple[str, int], int]
 
 
-class Entry(msgspec.Struct, frozen=True):
+class TensorEntry(msgspec.Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     hash: str
@@ -54,7 +54,7 @@ class Manifest(msgspec.Struct, frozen=True):
     digest: _Digest
     config_name: _FileName
     config: str  # as JSON text, which keeps NaN and the like as the digest has them
-    tensors: dict[str, Entry]  # by name, which is the order of chunks
+    tensors: dict[str, TensorEntry]  # by name, which is the order of chunks
     shards: dict[_FileName, list[str]]
     checksums: list[int]  # XXH3-64, of each chunk
     version: int = VERSION
@@ -78,7 +78,7 @@ class Manifest(msgspec.Struct, frozen=True):
             files[MODEL_INDEX] = json.dumps(index, indent=2, sort_keys=True)
         return files
 
-    def check_chunk(self, chunk: Chunk, data: memoryview) -> None:
+    def check_chunk(self, chunk: TensorChunk, data: memoryview) -> None:
         if checksum(data) != self.checksums[chunk.number]:
             raise DamagedWeights(
                 f"Its files were altered: tensor {chunk.name!r} fails its checksum, in the chunk "
@@ -141,7 +141,7 @@ def make_manifest(
         weights_digest(config, types, hashes),
         config_name,
         json.dumps(config, indent=2, sort_keys=True),
-        {name: Entry(each.dtype, each.shape, hashes[name]) for name, each in types.items()},
+        {name: TensorEntry(each.dtype, each.shape, hashes[name]) for name, each in types.items()},
         {name: list(shard) for name, shard in shards.items()},
         [checksums[chunk.name, chunk.start] for chunk in chunks_of(types)],
     )
@@ -173,7 +173,7 @@ def check_folder(folder: Path, manifest: Manifest) -> None:
         hashes = {name: each.hash for name, each in manifest.tensors.items()}
         check_digest(weights_digest(weights.config, types, hashes), manifest.digest)
 
-        def check(chunk: Chunk, data: memoryview) -> None:
+        def check(chunk: TensorChunk, data: memoryview) -> None:
             weights.fill(chunk.name, chunk.start, data)
             manifest.check_chunk(chunk, data)
 

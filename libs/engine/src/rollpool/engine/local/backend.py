@@ -13,13 +13,13 @@ import transformers
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.engine.batch import Batch
 from rollpool.engine.guide import Guides
 from rollpool.engine.local.runner import Runner
 from rollpool.engine.model import Model
 from rollpool.engine.sequence import Adapter, Sequence
-from rollpool.engine.settings import Settings
+from rollpool.engine.settings import EngineSettings
 
 log = logging.getLogger("rollpool.engine")
 
@@ -33,7 +33,7 @@ MAX_STEP_PREFILL_TOKENS = 2048
 
 
 class LocalBackend:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
         transformers.logging.disable_progress_bar()
         if settings.tensor_parallel_size > 1:
             raise ValueError("the local engine uses one device: --tensor-parallel-size must be 1")
@@ -45,7 +45,7 @@ class LocalBackend:
             tokenizer = _find(settings.tokenizer, revision, TOKENIZER_FILES)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
         # Through transformers, since config.json leaves out what has its default.
-        config = ModelConfig(transformers.AutoConfig.from_pretrained(self._folder).to_dict())
+        config = ConfigJson(transformers.AutoConfig.from_pretrained(self._folder).to_dict())
         model = Model.read(self._folder, config, self._tokenizer.eos_token_id)
         if (settings.max_model_len or 0) > model.context_tokens:
             raise ValueError(

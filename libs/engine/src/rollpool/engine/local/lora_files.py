@@ -11,7 +11,7 @@ from torch import Tensor
 from rollpool.engine.adapters import read_config
 from rollpool.engine.local.lora import Delta, Lora, bare_name, is_linear
 from rollpool.engine.sequence import Adapter
-from rollpool.engine.settings import Settings
+from rollpool.engine.settings import EngineSettings
 
 _MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 # PEFT saves the base's own embedding or head beside an adapter on it.
@@ -20,7 +20,7 @@ _BASE_COPIES = (".embed_tokens.base_layer.weight", ".lm_head.base_layer.weight")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj")
 
 
-def read_lora(adapter: Adapter, modules: dict[str, Any], settings: Settings) -> Lora:
+def read_lora(adapter: Adapter, modules: dict[str, Any], settings: EngineSettings) -> Lora:
     config = read_config(adapter.path, settings.max_lora_rank)
     pairs: dict[str, dict[str, Tensor]] = {}
     for name, tensor in load((adapter.path / "adapter_model.safetensors").read_bytes()).items():

@@ -18,16 +18,18 @@ from transformers import (
 from rollpool.engine.adapters import ResidentAdapters
 from rollpool.engine.local.lora import Lora, LoraHooks
 from rollpool.engine.local.lora_files import read_lora
-from rollpool.engine.local.routes import Routes
+from rollpool.engine.local.routes import ExpertRoutes
 from rollpool.engine.sequence import Adapter, Sequence
-from rollpool.engine.settings import Settings
+from rollpool.engine.settings import EngineSettings
 
 # transformers' other kinds of attention leave out soft caps, or refuse sinks.
 EXACT_ATTENTION = "eager"
 
 
 class Network:
-    def __init__(self, settings: Settings, folder: Path, routed_row: np.dtype[Any] | None) -> None:
+    def __init__(
+        self, settings: EngineSettings, folder: Path, routed_row: np.dtype[Any] | None
+    ) -> None:
         """`routed_row` is set if it is to note the routed experts."""
         # Those of the last forward pass: [row, token, layer, expert].
         self.routed: NDArray[Any] | None = None
@@ -62,7 +64,7 @@ class Network:
         self._module = module.to(self._device).eval()
         self._dtype = module.dtype  # later checkpoints are cast to the first one's type
         self._hooks = LoraHooks(self._module)
-        self._routes = None if self._routed_row is None else Routes(module, self._routed_row)
+        self._routes = None if self._routed_row is None else ExpertRoutes(module, self._routed_row)
 
     def use_attention(self, name: str) -> None:
         self._attention = name

@@ -13,7 +13,7 @@ from rollpool.common.routed_experts import FLAG
 _EXPERTS = re.compile(r"layers\.(\d+)\.(?:\w+\.)?experts$")
 
 
-class Routes:
+class ExpertRoutes:
     def __init__(self, module: nn.Module, row: np.dtype[Any]) -> None:
         self._row = row
         self._chosen: dict[int, Tensor] = {}  # by layer

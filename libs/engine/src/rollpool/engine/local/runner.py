@@ -19,7 +19,7 @@ from rollpool.engine.local.network import Network
 from rollpool.engine.local.plain import Plain
 from rollpool.engine.protocol import Drawn, Ranked
 from rollpool.engine.sequence import Sequence
-from rollpool.engine.settings import Settings
+from rollpool.engine.settings import EngineSettings
 
 
 class Decoder(Protocol):
@@ -50,7 +50,9 @@ class Outcome:
 
 
 class Runner:
-    def __init__(self, settings: Settings, folder: Path, routed_row: np.dtype[Any] | None) -> None:
+    def __init__(
+        self, settings: EngineSettings, folder: Path, routed_row: np.dtype[Any] | None
+    ) -> None:
         self._processed = settings.logprobs_mode == "processed_logprobs"
         self.network = Network(settings, folder, routed_row)
         plain = Plain(self.network)

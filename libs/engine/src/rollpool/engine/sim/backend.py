@@ -11,13 +11,13 @@ from typing import Any
 from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.engine.adapters import ResidentAdapters, read_config
 from rollpool.engine.guide import Guides
 from rollpool.engine.model import Model, read_tokenizer_eos
 from rollpool.engine.protocol import NO_LOGPROB, Drawn, EngineError, Ranked
 from rollpool.engine.sequence import Adapter, Sequence
-from rollpool.engine.settings import Settings
+from rollpool.engine.settings import EngineSettings
 from rollpool.engine.sim import core, steering, weights
 from rollpool.engine.sim.faults import Faults, Kind
 
@@ -30,12 +30,12 @@ HAND_OVER_FIELDS = ("remote_block_ids", "remote_engine_id", "remote_host", "remo
 
 
 class SimBackend:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
         folder = Path(settings.model)
         model = Model()
         if (folder / "config.json").exists():
             eos = read_tokenizer_eos(Path(settings.tokenizer or folder))
-            model = Model.read(folder, ModelConfig.read(folder), eos)
+            model = Model.read(folder, ConfigJson.read(folder), eos)
             model = replace(model, eos_ids=model.eos_ids or Model.eos_ids)
         self.model = model.with_context(settings.max_model_len, settings.sim_costs.kv_tokens)
         if settings.enable_return_routed_experts:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from rollpool.dispatcher.admission.capacity import Supply
-from rollpool.dispatcher.admission.reservations import Work
+from rollpool.dispatcher.admission.reservations import PredictedWork
 
 LUA = files(__package__).joinpath("gate.lua").read_text()
 FORMAT = "1"  # of the budget hash; gate.lua admits everything under any other
@@ -30,7 +30,7 @@ _MAX_RETRY_HORIZONS = 1 / 4
 class Budget:
     """One partition's."""
 
-    jobs: Mapping[str, Work]
+    jobs: Mapping[str, PredictedWork]
     mean_tokens: float  # the price of a sequence whose job has nothing outstanding
     outstanding_tokens: float
     horizon_s: float
@@ -55,24 +55,24 @@ class Budget:
 
 
 def plan(
-    work: Mapping[str, Mapping[str, Work]],
+    work: Mapping[str, Mapping[str, PredictedWork]],
     supplies: Mapping[str, Supply],
     horizon_s: float,
     mean_tokens: float,
 ) -> dict[str, Budget]:
     """Work that names no partition falls on each in proportion to its capacity."""
-    anywhere: dict[str, Work] = defaultdict(Work)
+    anywhere: dict[str, PredictedWork] = defaultdict(PredictedWork)
     for partition, jobs in work.items():
         if not partition or partition not in supplies:
             _add(anywhere, jobs, 1.0)
-    whole: dict[str, Work] = defaultdict(Work)
+    whole: dict[str, PredictedWork] = defaultdict(PredictedWork)
     _add(whole, anywhere, 1.0)
     pool, budgets = supplies[""], {}
     for partition, supply in supplies.items():
         if not partition:
             continue
         own = work.get(partition, {})
-        here: dict[str, Work] = defaultdict(Work)
+        here: dict[str, PredictedWork] = defaultdict(PredictedWork)
         _add(here, own, 1.0)
         _add(here, anywhere, supply.tokens_per_s / pool.tokens_per_s if pool.tokens_per_s else 0.0)
         budget = budgets[partition] = _budget(here, supply, horizon_s, mean_tokens)
@@ -88,9 +88,9 @@ def plan(
 
 
 def _budget(
-    jobs: Mapping[str, Work], supply: Supply, horizon_s: float, mean_tokens: float
+    jobs: Mapping[str, PredictedWork], supply: Supply, horizon_s: float, mean_tokens: float
 ) -> Budget:
-    ours = Work()
+    ours = PredictedWork()
     for job in jobs.values():
         ours.add(job)
     # Nothing is known of other callers' sequences, so a running one is taken to be half done.
@@ -115,6 +115,6 @@ def _budget(
     return budget
 
 
-def _add(total: dict[str, Work], jobs: Mapping[str, Work], share: float) -> None:
+def _add(total: dict[str, PredictedWork], jobs: Mapping[str, PredictedWork], share: float) -> None:
     for uid, job in jobs.items():
         total[uid].add(job, share)

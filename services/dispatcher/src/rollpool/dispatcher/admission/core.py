@@ -13,7 +13,7 @@ from rollpool.common.config import AdmissionConfig
 from rollpool.dispatcher.admission.budget import FORMAT, Budget, plan
 from rollpool.dispatcher.admission.capacity import Capacity, Supply, Telemetry
 from rollpool.dispatcher.admission.reservations import Reservations, Ticket
-from rollpool.dispatcher.scheduling.lengths.group import Group
+from rollpool.dispatcher.scheduling.lengths.group import GroupLengths
 from rollpool.dispatcher.scheduling.lengths.predictor import Predictor
 from rollpool.v1.resources_pb2 import AdmissionStatus
 from rollpool.v1.sampling_pb2 import SampleRequest
@@ -46,7 +46,7 @@ class Admission:
         self._config = config
         self._predictor = Predictor(config.half_life_s)
         self._reservations = Reservations()
-        self._tickets: dict[Group, Ticket] = {}  # of the open requests
+        self._tickets: dict[GroupLengths, Ticket] = {}  # of the open requests
         self._capacity = Capacity()
         self._accuracy = {"": _Accuracy()}  # for the partitions that have replicas
         self._stalls: dict[str, int] = {}  # observations in a row that found it full yet idle
@@ -66,13 +66,13 @@ class Admission:
         n: int,
         limit: int,
         endpoint: str,
-    ) -> Group:
+    ) -> GroupLengths:
         """Reserves an accepted request's work. `limit` is the most that a sequence may make."""
         group = self._predictor.open(now_s, job_uid, request, prompt, n, limit, endpoint)
         self._tickets[group] = self._reservations.reserve(partition, job_uid, group)
         return group
 
-    def progress(self, group: Group, index: int, made: int) -> None:
+    def progress(self, group: GroupLengths, index: int, made: int) -> None:
         """The sequence has `made` tokens now: fewer than before if some were dropped."""
         ticket = self._tickets.get(group)
         if ticket is None or group.done[index]:
@@ -80,7 +80,7 @@ class Admission:
         group.advance(index, group.offset + made)
         self._predictor.shapes.changed[group.shape] = self._reservations.changed[ticket] = None
 
-    def finish(self, now_s: float, group: Group, index: int, made: int) -> None:
+    def finish(self, now_s: float, group: GroupLengths, index: int, made: int) -> None:
         """The sequence ended by itself, on a stop or on its limit."""
         ticket = self._tickets.get(group)
         if ticket is None or group.done[index]:
@@ -91,7 +91,7 @@ class Admission:
         if ticket.partition and ticket.partition in self._accuracy:
             self._accuracy[ticket.partition].add(ticket.predicted_tokens, made)
 
-    def close(self, now_s: float, group: Group) -> None:
+    def close(self, now_s: float, group: GroupLengths) -> None:
         """The request ended, however it did. A second call does nothing."""
         if ticket := self._tickets.pop(group, None):
             self._reservations.release(ticket)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rollpool.dispatcher.scheduling.lengths.group import Group
+from rollpool.dispatcher.scheduling.lengths.group import GroupLengths
 from rollpool.dispatcher.scheduling.lengths.shapes import Shape
 
 # One call reprices about this many sequences, in a few milliseconds. The rest are next in line.
@@ -20,7 +20,7 @@ _MAX_REPRICED_SEQUENCES = 2048
 
 
 @dataclass(slots=True)
-class Work:
+class PredictedWork:
     """Predicted tokens yet to be made."""
 
     tokens: float = 0.0
@@ -29,7 +29,7 @@ class Work:
     requests: int = 0
     typical_tokens: float = 0.0  # the sum, over the requests, of their shape's mean length
 
-    def add(self, other: Work, share: float = 1.0) -> None:
+    def add(self, other: PredictedWork, share: float = 1.0) -> None:
         self.tokens += other.tokens * share
         self.started_tokens += other.started_tokens * share
         self.started_sequences += other.started_sequences * share
@@ -51,7 +51,7 @@ class _Account:
 class Ticket(msgspec.Struct, eq=False):
     """One request, from when the reader meets it until it ends."""
 
-    group: Group
+    group: GroupLengths
     partition: str
     predicted_tokens: float  # for one sequence, before any had started
     account: _Account
@@ -65,7 +65,7 @@ class Reservations:
         self._accounts: dict[tuple[str, str, Shape], _Account] = {}
         self.changed: dict[Ticket, None] = {}  # those to reprice, oldest first
 
-    def reserve(self, partition: str, job_uid: str, group: Group) -> Ticket:
+    def reserve(self, partition: str, job_uid: str, group: GroupLengths) -> Ticket:
         key = partition, job_uid, group.shape
         account = self._accounts.get(key)
         if account is None:
@@ -84,10 +84,10 @@ class Reservations:
         if not account.tickets:
             del self._accounts[account.key]
 
-    def work(self) -> dict[str, dict[str, Work]]:
+    def work(self) -> dict[str, dict[str, PredictedWork]]:
         """By the partition that the requests named, then by job."""
         self._reprice()
-        work: dict[str, dict[str, Work]] = defaultdict(lambda: defaultdict(Work))
+        work: dict[str, dict[str, PredictedWork]] = defaultdict(lambda: defaultdict(PredictedWork))
         for (partition, job_uid, shape), account in self._accounts.items():
             mean = shape.prior.mean_tokens
             job = work[partition][job_uid]

@@ -17,7 +17,7 @@ from rollpool.common.limits import (
 from rollpool.dispatcher.api.validation import check_request, prompt_result_bytes, result_bytes
 from rollpool.dispatcher.cluster import KnownJob
 from rollpool.dispatcher.core import first_release
-from rollpool.dispatcher.store.keys import Record
+from rollpool.dispatcher.store.keys import RequestRecord
 from rollpool.dispatcher.store.requests import Candidate, Claim
 from rollpool.internal.v1.stream_pb2 import Entry
 from rollpool.v1.sampling_pb2 import SampleRequest
@@ -113,7 +113,7 @@ def make_candidate(
     overhead = _REQUEST_OVERHEAD_BYTES + n * _SEQUENCE_OVERHEAD_BYTES
     claim = Claim(
         request_id=request_id,
-        record_head=Record.head(fingerprint, params.seed, deadline_ms),
+        record_head=RequestRecord.head(fingerprint, params.seed, deadline_ms),
         n=n,
         limit=limit,
         prompt_bytes=len(prompt) + (len(entry.request) if constrained else 0),

@@ -16,9 +16,9 @@ from rollpool.dispatcher.api.constraints import Constraints
 from rollpool.dispatcher.api.verdicts import Answer, answer, being_restored
 from rollpool.dispatcher.batching import Batcher
 from rollpool.dispatcher.cluster import Cluster, KnownJob
-from rollpool.dispatcher.store.keys import JobRef, Record
+from rollpool.dispatcher.store.keys import JobRef, RequestRecord
 from rollpool.dispatcher.store.requests import Candidate, RequestStore
-from rollpool.dispatcher.store.room import Room
+from rollpool.dispatcher.store.room import RedisRoom
 from rollpool.v1.sampling_pb2 import SampleRequest
 
 # What these mean depends on whether the pool-manager has what Redis lacks.
@@ -26,7 +26,7 @@ _NEEDING_A_FRESH_VIEW = ("revision", "resumes")
 
 
 class Intake:
-    def __init__(self, store: RequestStore, room: Room, cluster: Cluster) -> None:
+    def __init__(self, store: RequestStore, room: RedisRoom, cluster: Cluster) -> None:
         self._store, self._room, self._cluster = store, room, cluster
         self._accept = Batcher(self._run_script)
         self._constraints = Constraints()
@@ -82,7 +82,7 @@ class Intake:
             except RollpoolError as error:
                 checked.append(error)
         verdicts = await self._accept(job.ref, [c for c in checked if isinstance(c, Candidate)])
-        causes = {verdict for verdict in verdicts if type(verdict) is not Record}
+        causes = {verdict for verdict in verdicts if type(verdict) is not RequestRecord}
         if None in causes:
             return None
         if not causes.isdisjoint(_NEEDING_A_FRESH_VIEW):
@@ -94,7 +94,9 @@ class Intake:
             for c in checked
         ]
 
-    async def _run_script(self, job: JobRef, batch: list[Candidate]) -> list[Record | str | None]:
+    async def _run_script(
+        self, job: JobRef, batch: list[Candidate]
+    ) -> list[RequestRecord | str | None]:
         limits, now_ms = self._cluster.config.limits, int(time.time() * 1000)
         try:
             verdicts = await self._store.accept(now_ms, job, batch, limits, self._room.free_bytes)

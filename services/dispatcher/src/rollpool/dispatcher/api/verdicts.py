@@ -7,7 +7,7 @@ import grpc
 from rollpool.common.errors import RollpoolError, invalid, not_found, unavailable
 from rollpool.common.limits import Limits
 from rollpool.dispatcher.cluster import KnownJob
-from rollpool.dispatcher.store.keys import Record
+from rollpool.dispatcher.store.keys import RequestRecord
 from rollpool.dispatcher.store.requests import Candidate, Claim
 from rollpool.v1.sampling_pb2 import Acceptance
 
@@ -29,13 +29,13 @@ Answer = Acceptance | RollpoolError
 def answer(
     job: KnownJob,
     candidate: Candidate,
-    verdict: Record | str | None,
+    verdict: RequestRecord | str | None,
     limits: Limits,
     usable_bytes: int,
 ) -> Answer:
     """`usable_bytes` is all the room that Redis has for jobs."""
     claim = candidate.claim
-    if isinstance(verdict, Record):
+    if isinstance(verdict, RequestRecord):
         if verdict.fingerprint == candidate.fingerprint:
             return verdict.acceptance(claim.request_id)
         message = f"request {claim.request_id!r} exists with other content; use a new id"

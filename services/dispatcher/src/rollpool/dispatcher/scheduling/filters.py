@@ -17,7 +17,7 @@ from rollpool.dispatcher.scheduling.target import Demand, Target
 Usable = Callable[[Replica], bool]
 
 
-class Room:
+class RoomChecks:
     """The checks of one bucket."""
 
     def __init__(self, config: RoutingConfig, bucket: Bucket, prefixes: PrefixIndex) -> None:

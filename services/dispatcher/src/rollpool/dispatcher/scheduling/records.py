@@ -12,7 +12,7 @@ import msgspec
 from rollpool.common.packed import TOKEN_BYTES
 from rollpool.dispatcher.scheduling.breaker import Breaker
 from rollpool.dispatcher.scheduling.buckets import Bucket
-from rollpool.dispatcher.scheduling.lengths.group import Group
+from rollpool.dispatcher.scheduling.lengths.group import GroupLengths
 from rollpool.dispatcher.scheduling.target import Target
 from rollpool.dispatcher.scheduling.window import Window
 
@@ -137,7 +137,7 @@ class Request(msgspec.Struct, eq=False):
     session: str
     partition: str
     rollout_id: str
-    lengths: Group
+    lengths: GroupLengths
     batch: int | None = None  # the trainer's batch that it is for
     # Made when the request first reaches a replica, so that a backlog costs nothing per sequence.
     sequences: list[Sequence] | None = None

@@ -15,7 +15,7 @@ import msgspec
 from rollpool.common.config import RoutingConfig, Stage
 from rollpool.dispatcher.scheduling.buckets import Bucket, build_tables
 from rollpool.dispatcher.scheduling.estimates import Estimates
-from rollpool.dispatcher.scheduling.filters import Room
+from rollpool.dispatcher.scheduling.filters import RoomChecks
 from rollpool.dispatcher.scheduling.policies import POLICIES
 from rollpool.dispatcher.scheduling.prefixes import PrefixIndex
 from rollpool.dispatcher.scheduling.step_model import StepModel
@@ -39,7 +39,7 @@ class Router:
         self._prefixes = PrefixIndex()
         estimates = Estimates(steps, self._prefixes)
         self._policies = {b: POLICIES[b.policy](rng, estimates) for b in buckets}
-        self._rooms = {b: Room(config, b, self._prefixes) for b in buckets}
+        self._rooms = {b: RoomChecks(config, b, self._prefixes) for b in buckets}
         self._targets: list[Target] = []
         self._auto_buckets: dict[Target, tuple[str, ...]] = {}
 

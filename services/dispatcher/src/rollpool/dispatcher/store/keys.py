@@ -8,7 +8,7 @@ Under a pool's prefix:
     budget, admitted        hashes: what admission allows, and what it has decided
     staged:<epoch>:<entry>  a large result, while it is written in pieces
     usage:<run>             hash: requests, prompt_bytes, and stored:<minute> for results
-    request:<run>:<id>      a request's Record, or "c" if only a cancel has come. It has no expiry
+    request:<run>:<id>      a RequestRecord, or "c" if only a cancel has come. It has no expiry
                             while the request is pending, and then outlives the result.
     result:<run>:<id>       a serialized Result
     closed:<run>:<rollout>  marks a closed rollout
@@ -83,7 +83,7 @@ class Notice(NamedTuple):
     requests: list[tuple[str, str]] | None
 
 
-class Record(msgspec.Struct, gc=False):
+class RequestRecord(msgspec.Struct, gc=False):
     """What was chosen for a request: `<fingerprint>:<seed>:<deadline_ms>:<number>:<revision>`."""
 
     fingerprint: str
@@ -99,9 +99,11 @@ class Record(msgspec.Struct, gc=False):
         return f"{fingerprint}:{seed}:{deadline_ms}:"
 
     @staticmethod
-    def parse(data: bytes, resumes: int) -> Record:
+    def parse(data: bytes, resumes: int) -> RequestRecord:
         fingerprint, seed, deadline_ms, number, revision = data.decode().split(":", 4)
-        return Record(fingerprint, int(seed), int(deadline_ms), int(number), revision, resumes)
+        return RequestRecord(
+            fingerprint, int(seed), int(deadline_ms), int(number), revision, resumes
+        )
 
     def acceptance(self, request_id: str) -> Acceptance:
         acceptance = Acceptance(

@@ -18,7 +18,7 @@ from rollpool.dispatcher.store.keys import (
     RESERVED_KEY,
     RUNS_LUA,
     JobRef,
-    Record,
+    RequestRecord,
     script,
 )
 from rollpool.internal.v1.stream_pb2 import Cancellation
@@ -58,7 +58,7 @@ class Candidate(msgspec.Struct, gc=False):
 
 
 class Verdicts(NamedTuple):
-    each: list[Record | str]  # a request's record, or the cause of its refusal
+    each: list[RequestRecord | str]  # a request's record, or the cause of its refusal
     taken_bytes: int  # the room that the accepted ones have taken
 
 
@@ -104,7 +104,10 @@ class RequestStore:
         if reply is None:
             return None
         resumes, taken_bytes, *answers = reply
-        each = [a[1:].decode() if a.startswith(b"-") else Record.parse(a, resumes) for a in answers]
+        each = [
+            a[1:].decode() if a.startswith(b"-") else RequestRecord.parse(a, resumes)
+            for a in answers
+        ]
         return Verdicts(each, taken_bytes)
 
     async def fetch(self, job: JobRef, request_ids: Sequence[str]) -> list[bytes | int]:
@@ -120,11 +123,15 @@ class RequestStore:
         ]
         return answers + [UNREAD] * (len(request_ids) - len(answers))
 
-    async def record(self, job: JobRef, request_id: str) -> Record | None:
+    async def record(self, job: JobRef, request_id: str) -> RequestRecord | None:
         resumes = await self._redis.hget(catalog_key(job.pool_id, job.uid), "resumes")
         job = job._replace(resumes=max(job.resumes, int(resumes or 0)))
         data = await self._redis.get(f"{pool_prefix(job.pool_id)}request:{job.run}:{request_id}")
-        return Record.parse(data, job.resumes) if isinstance(data, bytes) and data != b"c" else None
+        return (
+            RequestRecord.parse(data, job.resumes)
+            if isinstance(data, bytes) and data != b"c"
+            else None
+        )
 
     async def release(self, job: JobRef, request_ids: Sequence[str]) -> None:
         await self._release([pool_prefix(job.pool_id)], [job.uid, job.resumes, pack(request_ids)])

@@ -18,7 +18,7 @@ MEMORY_SHARE = 0.7
 _POLL_S = 0.25
 
 
-class Room:
+class RedisRoom:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
         self._sweep = redis.register_script(script("sweep"))

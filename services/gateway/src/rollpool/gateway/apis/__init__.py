@@ -11,9 +11,9 @@ from rollpool.gateway.apis import (
     models,
     responses,
 )
-from rollpool.gateway.apis.base import Answer, Api
+from rollpool.gateway.apis.base import Api, ApiAnswer
 
-__all__ = ["ROUTES", "Answer", "Api", "error_for", "messages", "models"]
+__all__ = ["ROUTES", "Api", "ApiAnswer", "error_for", "messages", "models"]
 
 ROUTES: dict[str, Api] = {
     "/v1/chat/completions": chat_completions.ChatCompletions(),

@@ -12,9 +12,9 @@ import msgspec
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.gateway.apis import errors
 from rollpool.gateway.apis.fields import Fields
-from rollpool.gateway.chat.answers import Choice, read_choice
+from rollpool.gateway.chat.answers import ChatChoice, read_choice
 from rollpool.gateway.chat.messages import Ask
-from rollpool.gateway.chat.prompts import Prompt
+from rollpool.gateway.chat.prompts import ChatPrompt
 from rollpool.gateway.chat.tree import Turn
 from rollpool.v1.sampling_pb2 import Sequence
 
@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class ApiAnswer:
     body: bytes  # JSON, or all the server-sent events
     turns: list[Turn]
 
@@ -31,8 +31,8 @@ class Answer:
 class Reply:
     """All that an answer is made from."""
 
-    prompt: Prompt
-    choices: list[Choice]
+    prompt: ChatPrompt
+    choices: list[ChatChoice]
     id: str
     created: int
 
@@ -64,8 +64,8 @@ class Api(ABC):
             raise invalid("The body is nested too deeply") from error
 
     def answer(
-        self, prompt: Prompt, sequences: Iterable[Sequence], reply_id: str, created_s: float
-    ) -> Answer:
+        self, prompt: ChatPrompt, sequences: Iterable[Sequence], reply_id: str, created_s: float
+    ) -> ApiAnswer:
         """The same arguments give the same bytes, so any gateway can answer a retry."""
         choices = [read_choice(prompt, s, f"{reply_id}-{s.index}") for s in sequences]
         reply = Reply(prompt, choices, reply_id, int(created_s))
@@ -73,7 +73,7 @@ class Api(ABC):
             body = b"".join(self._frames(self._events(reply)))
         else:
             body = msgspec.json.encode(self._plain(reply))
-        return Answer(body, [choice.turn for choice in choices])
+        return ApiAnswer(body, [choice.turn for choice in choices])
 
     def error(self, error: RollpoolError) -> tuple[int, bytes]:
         return errors.status(error), msgspec.json.encode(errors.for_openai(error))

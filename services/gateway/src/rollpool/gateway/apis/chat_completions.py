@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from rollpool.gateway.apis import settings, tokens
 from rollpool.gateway.apis.base import Api, Json, Reply
 from rollpool.gateway.apis.fields import Fields
-from rollpool.gateway.chat.answers import Choice
-from rollpool.gateway.chat.messages import Ask, Call, Message, Tool
+from rollpool.gateway.chat.answers import ChatChoice
+from rollpool.gateway.chat.messages import Ask, Message, Tool, ToolCall
 from rollpool.gateway.chat.traits import EFFORTS
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -92,12 +92,12 @@ def _read_message(fields: Fields) -> Message:
     return message
 
 
-def _read_call(fields: Fields) -> Call:
+def _read_call(fields: Fields) -> ToolCall:
     fields.word("type", ("function",), "function")
     function = fields.child("function")
     arguments = function.get("arguments", str, dict) or ""
     text = arguments if isinstance(arguments, str) else settings.as_json(arguments)
-    call = Call(function.need("name", str), text, fields.get("id", str) or "")
+    call = ToolCall(function.need("name", str), text, fields.get("id", str) or "")
     function.done("parsed_arguments")
     fields.done("index", *_ECHOED)
     return call
@@ -119,7 +119,7 @@ def _head(reply: Reply, kind: str) -> Json:
     return {"id": name, "object": kind, "created": reply.created, "model": reply.ask.model}
 
 
-def _message(reply: Reply, choice: Choice) -> Json:
+def _message(reply: Reply, choice: ChatChoice) -> Json:
     message = choice.message
     content = message.content or (None if message.calls else "")
     written: Json = {"role": "assistant", "content": content, "refusal": None}
@@ -133,7 +133,7 @@ def _message(reply: Reply, choice: Choice) -> Json:
     return written
 
 
-def _ending(reply: Reply, choice: Choice) -> Json:
+def _ending(reply: Reply, choice: ChatChoice) -> Json:
     wanted = reply.ask.logprobs is not None
     logprobs = {"content": tokens.logprobs(reply, choice), "refusal": None} if wanted else None
     return {"logprobs": logprobs} | tokens.ending(reply, choice)

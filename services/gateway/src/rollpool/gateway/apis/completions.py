@@ -8,7 +8,7 @@ from itertools import accumulate
 from rollpool.gateway.apis import settings, tokens
 from rollpool.gateway.apis.base import Api, Json, Reply
 from rollpool.gateway.apis.fields import Fields
-from rollpool.gateway.chat.answers import Choice
+from rollpool.gateway.chat.answers import ChatChoice
 from rollpool.gateway.chat.messages import Ask
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -55,7 +55,7 @@ def _head(reply: Reply) -> Json:
     return head | {"model": reply.ask.model}
 
 
-def _choice(reply: Reply, choice: Choice) -> Json:
+def _choice(reply: Reply, choice: ChatChoice) -> Json:
     logprobs = None
     if reply.ask.logprobs is not None:
         rows = tokens.logprobs(reply, choice)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from rollpool.gateway.apis import settings, tokens
 from rollpool.gateway.apis.base import Api, Json, Reply
 from rollpool.gateway.apis.fields import Fields
-from rollpool.gateway.chat.answers import Choice
+from rollpool.gateway.chat.answers import ChatChoice
 from rollpool.gateway.chat.messages import Ask
 
 
@@ -50,7 +50,7 @@ def _head(reply: Reply) -> Json:
     return {"request_id": reply.ask.echo["request_id"] or reply.id, "output_mode": "tokens"}
 
 
-def _choice(reply: Reply, choice: Choice) -> Json:
+def _choice(reply: Reply, choice: ChatChoice) -> Json:
     sequence = choice.sequence
     logprobs = None
     if reply.ask.logprobs is not None:

@@ -11,7 +11,7 @@ from rollpool.common.errors import RollpoolError
 from rollpool.gateway.apis import errors, settings
 from rollpool.gateway.apis.base import Api, Json, Reply, named_frame
 from rollpool.gateway.apis.fields import Fields
-from rollpool.gateway.chat.messages import Ask, Call, Message, Role, Tool
+from rollpool.gateway.chat.messages import Ask, Message, Role, Tool, ToolCall
 from rollpool.gateway.chat.traits import EFFORTS
 
 _IDLE = ("cache_control", "inference_geo", "service_tier", "speed", "user_profile_id")
@@ -129,7 +129,7 @@ def _read_answer(run: Iterable[Fields]) -> Message:
                 texts.append(settings.part_text(block, kind))
             elif kind == "tool_use":
                 arguments = settings.as_json(block.need("input", dict))
-                calls.append(Call(block.need("name", str), arguments, block.need("id", str)))
+                calls.append(ToolCall(block.need("name", str), arguments, block.need("id", str)))
                 block.done("cache_control", "caller")
             else:
                 thoughts.append(block.get("thinking", str) or "")

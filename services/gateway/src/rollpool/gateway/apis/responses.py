@@ -10,7 +10,7 @@ from rollpool.common.errors import RollpoolError
 from rollpool.gateway.apis import errors, settings, tokens
 from rollpool.gateway.apis.base import Api, Json, Reply, named_frame
 from rollpool.gateway.apis.fields import Fields
-from rollpool.gateway.chat.messages import Ask, Call, Message, Tool
+from rollpool.gateway.chat.messages import Ask, Message, Tool, ToolCall
 from rollpool.gateway.chat.traits import EFFORTS
 
 _ITEMS = (
@@ -147,7 +147,7 @@ def _read_item(item: Fields, messages: list[Message]) -> None:
             arguments = item.need("arguments", str)
         else:
             arguments = settings.as_json({"input": item.need("input", str)})
-        _answer(messages).calls += (Call(name, arguments, item.need("call_id", str)),)
+        _answer(messages).calls += (ToolCall(name, arguments, item.need("call_id", str)),)
     item.done(*_ECHOED_ON_ITEMS, "encrypted_content", "summary", "name", "namespace")
 
 

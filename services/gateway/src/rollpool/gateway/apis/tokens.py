@@ -8,7 +8,7 @@ import numpy as np
 
 from rollpool.common.packed import TOKEN_DTYPE
 from rollpool.gateway.apis.base import Json, Reply
-from rollpool.gateway.chat.answers import Choice
+from rollpool.gateway.chat.answers import ChatChoice
 
 Scored = tuple[int, float]
 # JSON has no infinity, and this is what OpenAI writes for a token that was ruled out.
@@ -30,7 +30,7 @@ def prompt_ids(reply: Reply) -> Json:
     return {"prompt_token_ids": np.frombuffer(reply.prompt.token_ids, TOKEN_DTYPE).tolist()}
 
 
-def ending(reply: Reply, choice: Choice) -> Json:
+def ending(reply: Reply, choice: ChatChoice) -> Json:
     """Why a choice ended, and vLLM's additions to it."""
     calls = "tool_calls" if choice.message.calls else "stop"
     sequence = choice.sequence
@@ -43,7 +43,7 @@ def ending(reply: Reply, choice: Choice) -> Json:
     } | ({"token_ids": list(sequence.token_ids)} if reply.ask.token_ids else {})
 
 
-def scores(reply: Reply, choice: Choice) -> Iterator[tuple[Scored, list[Scored]]]:
+def scores(reply: Reply, choice: ChatChoice) -> Iterator[tuple[Scored, list[Scored]]]:
     """Each sampled token and its alternatives, of which an endpoint may fix the number."""
     sequence = choice.sequence
     width = len(sequence.top_token_ids) // max(1, len(sequence.token_ids))
@@ -54,7 +54,7 @@ def scores(reply: Reply, choice: Choice) -> Iterator[tuple[Scored, list[Scored]]
         yield scored, tops[position * width : position * width + shown]
 
 
-def logprobs(reply: Reply, choice: Choice) -> list[Json]:
+def logprobs(reply: Reply, choice: ChatChoice) -> list[Json]:
     """A row for every sampled token, those of reasoning, calls and the stop included."""
     vocabulary = reply.prompt.vocabulary
     assert vocabulary

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollpool.common.packed import TOKEN_DTYPE
-from rollpool.gateway.chat.messages import Call, Message
-from rollpool.gateway.chat.prompts import Prompt
+from rollpool.gateway.chat.messages import Message, ToolCall
+from rollpool.gateway.chat.prompts import ChatPrompt
 from rollpool.gateway.chat.tree import Turn, call_id, canonical, digest
 from rollpool.gateway.chat.vocabulary import Vocabulary
 from rollpool.v1.sampling_pb2 import FINISH_REASON_STOP, Sequence
@@ -18,7 +18,7 @@ _NO_TEXT = b"\xff"
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class ChatChoice:
     sequence: Sequence
     message: Message
     turn: Turn
@@ -30,7 +30,7 @@ class Choice:
         return self.sequence.finish_reason != FINISH_REASON_STOP
 
 
-def read_choice(prompt: Prompt, sequence: Sequence, turn_id: str) -> Choice:
+def read_choice(prompt: ChatPrompt, sequence: Sequence, turn_id: str) -> ChatChoice:
     ask, vocabulary = prompt.ask, prompt.vocabulary
     ids = list(sequence.token_ids)
     sampled = np.array(ids, TOKEN_DTYPE).tobytes()
@@ -39,7 +39,7 @@ def read_choice(prompt: Prompt, sequence: Sequence, turn_id: str) -> Choice:
     if vocabulary:
         message = prompt.reading.parse(_shown_text(prompt, vocabulary, sequence, ids, stop))
     message.calls = tuple(
-        Call(call.name, call.arguments, call_id(turn_id, index))
+        ToolCall(call.name, call.arguments, call_id(turn_id, index))
         for index, call in enumerate(message.calls[: None if ask.parallel_calls else 1])
     )
 
@@ -69,11 +69,11 @@ def read_choice(prompt: Prompt, sequence: Sequence, turn_id: str) -> Choice:
         unfinished=cut_short and bool(message.content.strip()) and not message.calls,
     )
     thought = _reasoning_tokens(prompt, vocabulary, ids, message) if vocabulary else 0
-    return Choice(sequence, message, turn, thought, stop)
+    return ChatChoice(sequence, message, turn, thought, stop)
 
 
 def _shown_text(
-    prompt: Prompt, vocabulary: Vocabulary, sequence: Sequence, ids: list[int], stop: str
+    prompt: ChatPrompt, vocabulary: Vocabulary, sequence: Sequence, ids: list[int], stop: str
 ) -> str:
     """Without what ended it, and without the special tokens that are no part of its format."""
     ask, markers = prompt.ask, prompt.reading.markers
@@ -92,7 +92,7 @@ def _shown_text(
 
 
 def _reasoning_tokens(
-    prompt: Prompt, vocabulary: Vocabulary, ids: list[int], message: Message
+    prompt: ChatPrompt, vocabulary: Vocabulary, ids: list[int], message: Message
 ) -> int:
     if not message.reasoning:
         return 0

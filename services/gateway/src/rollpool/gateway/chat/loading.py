@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from rollpool.common.errors import RollpoolError
 from rollpool.gateway.chat.formats import FORMATS, THINK_MARKERS
-from rollpool.gateway.chat.prompts import Model
+from rollpool.gateway.chat.prompts import ChatModel
 from rollpool.gateway.chat.sandbox import TemplateFailed
 from rollpool.gateway.chat.template import Template
 from rollpool.gateway.chat.vocabulary import Vocabulary
@@ -21,7 +21,7 @@ _MARKERS = [
 ]
 
 
-def load_model(folder: Path) -> Model:
+def load_model(folder: Path) -> ChatModel:
     """Blocks for seconds."""
     from transformers import AutoTokenizer
 
@@ -42,7 +42,7 @@ def load_model(folder: Path) -> Model:
 
 def build_model(
     tokenizer: Tokenizer, sources: Mapping[str, str], tokens: Mapping[str, str]
-) -> Model:
+) -> ChatModel:
     """`sources` has the chat templates by name, and `tokens` has `bos_token` and the like."""
     vocabulary = Vocabulary(tokenizer, " ".join([*sources.values(), *_MARKERS]))
     try:
@@ -53,7 +53,7 @@ def build_model(
         }
     except TemplateFailed as error:
         raise _unusable(f"chat template is not valid: {error}") from error
-    return Model(vocabulary, templates.get("default"), templates.get("tool_use"))
+    return ChatModel(vocabulary, templates.get("default"), templates.get("tool_use"))
 
 
 def _unusable(cause: str) -> RollpoolError:

@@ -14,7 +14,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 Tool = dict[str, Any]
 
 
-class Call(Struct, frozen=True):
+class ToolCall(Struct, frozen=True):
     name: str
     arguments: str  # JSON text
     id: str = ""
@@ -24,7 +24,7 @@ class Message(Struct):
     role: Role
     content: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool's message answers
     name: str = ""
 

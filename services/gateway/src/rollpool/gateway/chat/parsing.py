@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import msgspec
 
 from rollpool.gateway.chat.formats import HARMONY, CallFormat, Tools
-from rollpool.gateway.chat.messages import Call, Message
+from rollpool.gateway.chat.messages import Message, ToolCall
 from rollpool.gateway.chat.strict import fits
 
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ReadingRules:
     """How to read the answers to one prompt."""
 
     lead: str = ""  # the start of the answer, as far as the prompt holds it
@@ -67,7 +67,7 @@ class Reading:
         joined = "\n".join(filter(None, content))
         return Message("assistant", joined, "\n".join(reasoning), tuple(calls))
 
-    def _take_calls(self, format: CallFormat, text: str) -> tuple[str, tuple[Call, ...]]:
+    def _take_calls(self, format: CallFormat, text: str) -> tuple[str, tuple[ToolCall, ...]]:
         if not format.opener:
             whole = self._read(format, text)
             return ("" if whole else text), tuple(whole)
@@ -83,7 +83,7 @@ class Reading:
             content.append(after if found else format.opener + part)
         return ("".join(content).strip() if calls else text), tuple(calls)
 
-    def _read(self, format: CallFormat, text: str) -> list[Call]:
+    def _read(self, format: CallFormat, text: str) -> list[ToolCall]:
         """All the calls in the text, or none if one is at fault."""
         calls = []
         try:
@@ -97,7 +97,7 @@ class Reading:
                 tool = self.tools[name]
                 if tool.get("strict") and not fits(arguments, tool.get("parameters")):
                     return []
-                calls.append(Call(name, msgspec.json.encode(arguments).decode()))
+                calls.append(ToolCall(name, msgspec.json.encode(arguments).decode()))
         except (ValueError, msgspec.DecodeError, RecursionError):
             return []
         return calls

@@ -9,7 +9,7 @@ import msgspec
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.common.packed import TOKEN_BYTES
 from rollpool.gateway.chat.messages import Ask
-from rollpool.gateway.chat.parsing import Reading
+from rollpool.gateway.chat.parsing import ReadingRules
 from rollpool.gateway.chat.steering import steer
 from rollpool.gateway.chat.template import Template
 from rollpool.gateway.chat.tree import Cause, Ending, Transcript, Tree, Turn
@@ -18,7 +18,7 @@ from rollpool.v1.sampling_pb2 import SamplingParams
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ChatModel:
     """A base model's tokenizer and templates. Threads may share it."""
 
     vocabulary: Vocabulary
@@ -27,7 +27,7 @@ class Model:
 
 
 @dataclass(slots=True)
-class Prompt:
+class ChatPrompt:
     ask: Ask
     params: SamplingParams  # to send, in place of the request's own
     vocabulary: Vocabulary | None
@@ -35,7 +35,7 @@ class Prompt:
     new_ids: bytes = b""  # the end of `token_ids`, after the parent's sampled tokens
     parent: str = ""
     cause: Cause = ""
-    reading: Reading = field(default_factory=Reading)
+    reading: ReadingRules = field(default_factory=ReadingRules)
     # What each of its turns will need to be found again.
     ending: Ending = field(init=False)
     tools: bytes = b""
@@ -47,14 +47,16 @@ class Prompt:
         return len(self.token_ids) // TOKEN_BYTES
 
 
-def prepare(model: Model | None, tree: Tree, ask: Ask, now: float, max_context: int = 0) -> Prompt:
+def prepare(
+    model: ChatModel | None, tree: Tree, ask: Ask, now: float, max_context: int = 0
+) -> ChatPrompt:
     """Changes neither the tree nor the request. `max_context` is 0 while unknown.
 
     `now` is the Unix time, which some templates write. Token ids need no `model`.
     """
     params = SamplingParams()
     params.CopyFrom(ask.params)
-    prompt = Prompt(ask, params, model.vocabulary if model else None)
+    prompt = ChatPrompt(ask, params, model.vocabulary if model else None)
     try:
         if ask.raw is None:
             assert model
@@ -86,14 +88,14 @@ def context_full(prompt_tokens: int, max_context: int) -> RollpoolError:
     )
 
 
-def _attach(prompt: Prompt, tree: Tree, transcript: Transcript) -> Turn | None:
+def _attach(prompt: ChatPrompt, tree: Tree, transcript: Transcript) -> Turn | None:
     parent, prompt.cause = tree.attach(transcript)
     prompt.ending = transcript.ending()
     prompt.tools, prompt.settings = transcript.tools, transcript.settings
     return parent
 
 
-def _from_raw(prompt: Prompt, tree: Tree, max_context: int) -> Turn | None:
+def _from_raw(prompt: ChatPrompt, tree: Tree, max_context: int) -> Turn | None:
     transcript = Transcript(prompt.ask)
     parent = _attach(prompt, tree, transcript)
     rest = transcript.data[parent.answered[0] if parent else 1 :]
@@ -107,7 +109,7 @@ def _from_raw(prompt: Prompt, tree: Tree, max_context: int) -> Turn | None:
 
 
 def _from_messages(
-    prompt: Prompt, model: Model, tree: Tree, now: float, max_context: int
+    prompt: ChatPrompt, model: ChatModel, tree: Tree, now: float, max_context: int
 ) -> Turn | None:
     ask, vocabulary = prompt.ask, model.vocabulary
     template = (ask.tools and model.tool_template) or model.template

@@ -13,7 +13,7 @@ import msgspec
 from rollpool.common.errors import invalid
 from rollpool.gateway.chat.formats import BARE, CallFormat, Tools
 from rollpool.gateway.chat.messages import Ask
-from rollpool.gateway.chat.parsing import Reading
+from rollpool.gateway.chat.parsing import ReadingRules
 from rollpool.gateway.chat.traits import Traits
 from rollpool.gateway.chat.vocabulary import Vocabulary, unmarked
 from rollpool.v1.sampling_pb2 import SamplingParams
@@ -24,7 +24,7 @@ _CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 def steer(
     ask: Ask, traits: Traits, vocabulary: Vocabulary, rendered: str, params: SamplingParams
-) -> tuple[str, Reading]:
+) -> tuple[str, ReadingRules]:
     """Changes `params`, and gives the text to add to the rendered prompt."""
     tools = {
         tool["name"]: tool | {"strict": tool["name"] in ask.strict_tools}
@@ -42,7 +42,7 @@ def steer(
     forced = calls if ask.tool_choice == "required" else None
     if not (forced or constraint or ask.continues):
         lead = traits.think[0] if traits.think and thinking else ""
-        return "", Reading(lead, traits.think, traits.channels, calls, tools)
+        return "", ReadingRules(lead, traits.think, traits.channels, calls, tools)
 
     skip = ""
     if traits.no_thinking and rendered.endswith(traits.opening):
@@ -55,7 +55,7 @@ def steer(
             raise invalid(message, "NOT_SUPPORTED", fields="tool_choice")
         lead = _force(forced, tools, vocabulary, params)
         constrained = params.HasField("json_schema")
-        return skip + lead, Reading(
+        return skip + lead, ReadingRules(
             unmarked(lead), None, traits.channels, calls, tools, constrained
         )
     if calls and constraint:
@@ -64,7 +64,7 @@ def steer(
         calls = BARE
     lead = _FINAL_CHANNEL if traits.channels else ""
     prefill = vocabulary.as_text(ask.messages[-1].content) if ask.continues else ""
-    return skip + lead + prefill, Reading(lead, None, traits.channels, calls, tools)
+    return skip + lead + prefill, ReadingRules(lead, None, traits.channels, calls, tools)
 
 
 def _add_stops(

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from rollpool.common.errors import RollpoolError, invalid
-from rollpool.gateway.chat.messages import Ask, Call, Message, Tool
+from rollpool.gateway.chat.messages import Ask, Message, Tool, ToolCall
 from rollpool.gateway.chat.sandbox import Sandboxed, TemplateFailed
 from rollpool.gateway.chat.traits import EFFORTS, HISTORY, PROBE_TOOL, examine
 from rollpool.gateway.chat.tree import digest
@@ -81,7 +81,7 @@ class Template:
         """
         traits = self.traits
         calls = tuple(
-            Call(call.name, f'{{"x":"{_STAND_IN}"}}', call.id)
+            ToolCall(call.name, f'{{"x":"{_STAND_IN}"}}', call.id)
             for call in ask.messages[count - 1].calls[0 if traits.two_calls else -1 :]
         )
         messages = [
@@ -162,7 +162,7 @@ class Template:
             item["thinking"] = as_text(message.reasoning)
         return item
 
-    def _call(self, call: Call) -> dict[str, Any]:
+    def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments: Any = call.arguments or "{}"
         if not self.traits.quoted_arguments:
             try:

@@ -5,7 +5,7 @@ A reply is the answer to one call. It has a turn for each of the call's choices.
     rollpool:gateway:runs           the keys of the runs that have had endpoints
     rollpool:gateway:run:<uid>.<n>  a job's endpoints after n resumes, by when they expire
     rollpool:gateway:endpoint:<id>  a hash, whose id is made from the hash of the endpoint's key:
-        spec, run                   a Spec, and the key of its run
+        spec, run                   an EndpointSpec, and the key of its run
         count, at:<place>           how many replies are saved, and the id of each
         turns:<reply>               its turns, with the tokens that are new in them
         result:<reply>              its rollpool.v1.Result
@@ -37,7 +37,7 @@ _KEY_BYTES = 32
 _ID_DIGITS = 32
 
 
-class Spec(msgspec.Struct, frozen=True):
+class EndpointSpec(msgspec.Struct, frozen=True):
     owner: str
     settings: bytes  # a rollpool.v1.SampleRequest with its job_uid, resumes and session_id
     fixed_params: list[str]
@@ -63,7 +63,7 @@ decode_claim = msgspec.json.Decoder(Claim).decode
 decode_unsent = msgspec.json.Decoder(dict[str, float]).decode
 
 
-def decode_spec(data: bytes) -> Spec:
+def decode_spec(data: bytes) -> EndpointSpec:
     if (version := msgspec.msgpack.decode(data, type=_Versioned).version) > FORMAT_VERSION:
         raise RollpoolError(
             grpc.StatusCode.UNAVAILABLE,
@@ -71,7 +71,7 @@ def decode_spec(data: bytes) -> Spec:
             f"the endpoint is stored in format {version}, and this gateway reads up to "
             f"{FORMAT_VERSION}; upgrade it",
         )
-    return msgspec.msgpack.decode(data, type=Spec)
+    return msgspec.msgpack.decode(data, type=EndpointSpec)
 
 
 def new_key() -> str:

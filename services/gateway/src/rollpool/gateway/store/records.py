@@ -16,7 +16,7 @@ from rollpool.common.redis_client import REDIS_DOWN, redis_unavailable
 from rollpool.gateway.chat.tree import Turn
 from rollpool.gateway.limits import GatewayLimits
 from rollpool.gateway.store import formats
-from rollpool.gateway.store.formats import RUNS_KEY, Claim, Spec, record_key
+from rollpool.gateway.store.formats import RUNS_KEY, Claim, EndpointSpec, record_key
 from rollpool.v1 import sampling_pb2 as pb
 
 # An endpoint that its trainer forgot ends after this long without a call.
@@ -25,7 +25,7 @@ _DELETES_PER_CALL = 256
 _SCRIPTS = ("open", "read", "claim", "drop", "save", "sent", "refused", "close")
 
 
-class Reading(NamedTuple):
+class StoredEndpoint(NamedTuple):
     spec: bytes
     unsent: dict[str, float]  # when each was last tried, in Redis's milliseconds; 0 if that failed
     start: int  # the place of the first of `replies`
@@ -47,7 +47,7 @@ class Records:
         self._limits = limits
         self._scripts = {name: redis.register_script(_script(name)) for name in _SCRIPTS}
 
-    async def open(self, endpoint: str, run: str, spec: Spec) -> None:
+    async def open(self, endpoint: str, run: str, spec: EndpointSpec) -> None:
         keys, most = [record_key(endpoint), run, RUNS_KEY], self._limits.max_endpoints
         with _needing_redis():
             args: list[Any] = [endpoint, formats.encode(spec), _IDLE_MS, most]
@@ -59,15 +59,15 @@ class Records:
             f"the job has {most} open endpoints (the gateway's --max-endpoints); close some",
         )
 
-    async def read(self, endpoint: str, have: int = 0, last: str = "") -> Reading | None:
+    async def read(self, endpoint: str, have: int = 0, last: str = "") -> StoredEndpoint | None:
         """The replies after the first `have`, the last of which has the id `last`."""
         if not (found := await self._run("read", endpoint, endpoint, _IDLE_MS, have, last)):
             return None
         spec, unsent, start, *rest = found
         replies = [(i.decode(), turns) for i, turns in zip(rest[::2], rest[1::2], strict=True)]
-        return Reading(spec, formats.decode_unsent(unsent), start, replies)
+        return StoredEndpoint(spec, formats.decode_unsent(unsent), start, replies)
 
-    async def spec(self, endpoint: str) -> Spec | None:
+    async def spec(self, endpoint: str) -> EndpointSpec | None:
         with _needing_redis():
             data = await self._redis.hget(record_key(endpoint), "spec")
         return formats.decode_spec(data) if data else None

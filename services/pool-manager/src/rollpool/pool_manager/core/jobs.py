@@ -9,7 +9,7 @@ from rollpool.common.errors import RollpoolError, not_found
 from rollpool.common.limits import BASE_REVISION, check_id
 from rollpool.pool_manager.core import growth, pools, specs
 from rollpool.pool_manager.core.needs import check_needs
-from rollpool.pool_manager.core.records import EndedJob, Job, Model, Revision, Spec
+from rollpool.pool_manager.core.records import EndedJob, Job, ModelFacts, Revision, Spec
 from rollpool.pool_manager.core.state import State
 from rollpool.v1 import resources_pb2 as pb
 
@@ -21,7 +21,7 @@ ENDED_KEPT_S = 3600.0
 
 
 def create(
-    state: State, job_id: str, spec: Spec, model: Model | None, now: float, owner: str = ""
+    state: State, job_id: str, spec: Spec, model: ModelFacts | None, now: float, owner: str = ""
 ) -> Job:
     uid = state.random_hex(16)
     shared = spec.tuning == pb.TUNING_LORA

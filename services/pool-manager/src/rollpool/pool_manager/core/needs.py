@@ -7,11 +7,11 @@ import grpc
 from rollpool.common.errors import RollpoolError, invalid, not_found
 from rollpool.pool_manager.core import attached, growth, pods, pools
 from rollpool.pool_manager.core.attached import logprobs_name
-from rollpool.pool_manager.core.records import Colocation, Model, Pool, Spec
+from rollpool.pool_manager.core.records import Colocation, ModelFacts, Pool, Spec
 from rollpool.pool_manager.core.state import State
 
 
-def check_needs(state: State, spec: Spec, model: Model | None, pool: Pool | None) -> None:
+def check_needs(state: State, spec: Spec, model: ModelFacts | None, pool: Pool | None) -> None:
     if spec.colocate:
         _check_colocation(state, spec.colocate)
     if spec.routed_experts:
@@ -55,7 +55,7 @@ def _check_pool(state: State, spec: Spec, pool: Pool) -> None:
         raise mismatch(f"gpus_per_replica {spec.gpus_per_replica}", str(pool.gpus_per_replica))
 
 
-def _check_experts(spec: Spec, model: Model | None) -> None:
+def _check_experts(spec: Spec, model: ModelFacts | None) -> None:
     """A result's size is judged before any engine has answered, so the config must tell."""
     if model is None or not model.routed_expert_bytes:
         cause = "names none" if model else "cannot be read"
@@ -66,7 +66,7 @@ def _check_experts(spec: Spec, model: Model | None) -> None:
         )
 
 
-def _check_new_engines(state: State, spec: Spec, model: Model | None) -> None:
+def _check_new_engines(state: State, spec: Spec, model: ModelFacts | None) -> None:
     configured = pools.configured_logprobs(state, spec.base_model)
     if configured and spec.logprobs and configured != spec.logprobs:
         raise _unmet(

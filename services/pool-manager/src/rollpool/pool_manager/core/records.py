@@ -27,7 +27,7 @@ class Deployment(Struct, frozen=True):
     gaps: tuple[tuple[int, int], ...] = ()
 
 
-class Model(Struct, frozen=True):
+class ModelFacts(Struct, frozen=True):
     """What a base model's config.json says."""
 
     name: str
@@ -83,7 +83,7 @@ class Job(Struct):
     created_at: float
     first_spec: Spec  # what a repeated CreateJob is compared with
     spec: Spec
-    model: Model | None
+    model: ModelFacts | None
     revisions: list[Revision]  # oldest first; starts with the base
     owner: str = ""  # the name of the caller that created it; empty where there are no tokens
     last_number: int = 0
@@ -124,7 +124,7 @@ class Pool(Struct):
     base_model: str
     tuning: pb.Tuning.ValueType
     created_at: float
-    model: Model | None  # None if the name could not be resolved
+    model: ModelFacts | None  # None if the name could not be resolved
     gpus_per_replica: int
     start_context: int  # what its engines are told; 0 leaves it to them
     max_context: int

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights.refusal import broken, listed, resized
 from rollpool.common.weights.stored import ADAPTER_WEIGHTS
 from rollpool.common.weights.tensor_file import TensorType
@@ -24,7 +24,7 @@ from rollpool.pool_manager.weights.adapter_layers import (
 from rollpool.pool_manager.weights.adapter_settings import MERGE_WAY, AdapterSettings
 from rollpool.pool_manager.weights.base_model import BaseModel, Layout
 from rollpool.pool_manager.weights.experts import DOWN, GATE_UP
-from rollpool.pool_manager.weights.plan import Origin, Plan, Planned
+from rollpool.pool_manager.weights.plan import Origin, Planned, StagingPlan
 
 PREFIX = "base_model.model."
 _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -49,8 +49,8 @@ def plan_adapter(
     base: BaseModel,
     layout: Layout,
     max_rank: int,
-) -> Plan:
-    settings, model = AdapterSettings(config), ModelConfig(layout.config)
+) -> StagingPlan:
+    settings, model = AdapterSettings(config), ConfigJson(layout.config)
     _check_rank("The adapter's rank", settings.rank, max_rank)
     pairs, copies = _read_names(tensors, settings)
     originals = _originals(copies, base, layout)
@@ -75,7 +75,9 @@ def plan_adapter(
     modules = [*adapted.values(), *_idle_halves(adapted, layers, settings)]
     planned = {_tensor_name(each, side): each.pair[side] for each in modules for side in "AB"}
     warnings = tuple(settings.base_warnings(base.name))
-    return Plan(_stored_config(settings, modules), planned, warnings=warnings, copies=originals)
+    return StagingPlan(
+        _stored_config(settings, modules), planned, warnings=warnings, copies=originals
+    )
 
 
 def _read_names(
@@ -122,9 +124,7 @@ def _originals(copies: Mapping[str, TensorType], base: BaseModel, layout: Layout
     if not copies:
         return {}
     in_base = names.by_common_name(layout.tensors)
-    if base.tied and (
-        embedding := names.find_embedding(layout.tensors, ModelConfig(layout.config))
-    ):
+    if base.tied and (embedding := names.find_embedding(layout.tensors, ConfigJson(layout.config))):
         in_base[names.common_name(names.head_name(embedding))] = embedding
     originals = {}
     for name, tensor in copies.items():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights.refusal import broken
 from rollpool.pool_manager.weights import tensor_names as names
 from rollpool.pool_manager.weights.adapter_settings import MERGE_WAY
@@ -29,7 +29,7 @@ class Layer:
 
 def adaptable_layers(base: Layout, tied: bool, transposed: bool) -> dict[str, Layer]:
     """By common name. Experts are also listed fused, as transformers holds them."""
-    model = ModelConfig(base.config)
+    model = ConfigJson(base.config)
     layers, blocks = {}, set()
     for name, tensor in base.tensors.items():
         if names.is_spare(names.common_name(name), model):
@@ -54,7 +54,7 @@ def has_vocabulary(module: str) -> bool:
     return module.rpartition(".")[2] == names.HEAD or names.is_embedding(f"{module}.weight")
 
 
-def check_served(module: str, model: ModelConfig) -> None:
+def check_served(module: str, model: ConfigJson) -> None:
     kind = module.rpartition(".")[2]
     reason = UNSERVED_MODULES.get(kind)
     if has_vocabulary(module) and model.model_type not in ADAPTABLE_VOCABULARY:
@@ -66,7 +66,7 @@ def check_served(module: str, model: ModelConfig) -> None:
         )
 
 
-def _fused_experts(block: str, model: ModelConfig) -> dict[str, Layer]:
+def _fused_experts(block: str, model: ConfigJson) -> dict[str, Layer]:
     hidden = model.count("hidden_size")
     inner = model.count("moe_intermediate_size", "intermediate_size")
     shapes = {f"{block}.{GATE_UP}": (2 * inner, hidden), f"{block}.{DOWN}": (hidden, inner)}

@@ -19,7 +19,7 @@ import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from rollpool.common.errors import RollpoolError
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.routed_experts import row_bytes
 from rollpool.common.weights.folder import Folder, Guard
 from rollpool.common.weights.stored import MODEL_CONFIG, MODEL_INDEX, MODEL_WEIGHTS, shard_names
@@ -66,7 +66,7 @@ def resolve_base_model(name: str, commit: str = "") -> BaseModel:
     except Exception as error:  # the Hub client's errors have no common base
         raise _not_found(name, _first_line(error)) from error
 
-    model = ModelConfig(config)
+    model = ConfigJson(config)
     commit = "" if is_folder else path.name
     base = BaseModel(
         name, commit, model.vocab_size, model.context_tokens, model.tied, row_bytes(model)
@@ -81,7 +81,7 @@ def read_layout(base: BaseModel) -> Layout:
 
 def settle_tie(base: BaseModel, layout: Layout) -> BaseModel:
     """A wrapper's config may leave the key out for either answer. A head in its files tells."""
-    model = ModelConfig(layout.config)
+    model = ConfigJson(layout.config)
     if "text_config" in model.whole and "tie_word_embeddings" not in model.text:
         return replace(base, tied=f"{HEAD}.weight" not in map(common_name, layout.tensors))
     return base
@@ -138,7 +138,7 @@ def _blaming(base: BaseModel) -> Iterator[None]:
         ) from error
 
 
-def _count_tokens(base: BaseModel, model: ModelConfig) -> int:
+def _count_tokens(base: BaseModel, model: ConfigJson) -> int:
     """Gemma-3's configs leave vocab_size to transformers' default, but the embedding tells it."""
     cause = f"its {MODEL_CONFIG} has no vocab_size"
     try:

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollpool.common.weights.bucket import Bucket, Listed
+from rollpool.common.weights.bucket import Listed, ObjectBucket
 from rollpool.common.weights.fetching import fetch, read_manifest, read_object
 from rollpool.common.weights.manifest import (
     CHAINS,
@@ -34,7 +34,7 @@ class BucketStore(WeightsStore):
     is_cache = True
 
     def __init__(self, url: str, cache: Path) -> None:
-        self._bucket = Bucket(url)
+        self._bucket = ObjectBucket(url)
         # A folder of its own, since anything in it may be deleted.
         name = hashlib.sha256(self._bucket.location.encode()).hexdigest()[:16]
         super().__init__(cache / f"bucket-{name}", self._bucket)

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from rollpool.common.weights.folder import Folder
 from rollpool.common.weights.tensor_file import TensorFile, TensorType
-from rollpool.pool_manager.weights.plan import Plan, Planned
-from rollpool.pool_manager.weights.scan import Source, check_unchanged, file_tensors
+from rollpool.pool_manager.weights.plan import Planned, StagingPlan
+from rollpool.pool_manager.weights.scan import TensorSource, check_unchanged, file_tensors
 
 Shard = dict[str, Planned]
 
@@ -24,7 +24,9 @@ class Checkpoint(Protocol):
     def glance(self, name: str) -> Mapping[str, Any]:
         """A config that is only compared; empty if it cannot be read."""
 
-    def sources(self, plan: Plan, base_model: Mapping[str, Source]) -> Mapping[str, Source]: ...
+    def sources(
+        self, plan: StagingPlan, base_model: Mapping[str, TensorSource]
+    ) -> Mapping[str, TensorSource]: ...
 
     def same_file(self, shard: Shard) -> TensorFile | None:
         """The published file that holds just what this shard must, if there is one."""
@@ -55,7 +57,9 @@ class FolderCheckpoint:
     def glance(self, name: str) -> Mapping[str, Any]:
         return self._folder.glance(name)
 
-    def sources(self, plan: Plan, base_model: Mapping[str, Source]) -> Mapping[str, Source]:
+    def sources(
+        self, plan: StagingPlan, base_model: Mapping[str, TensorSource]
+    ) -> Mapping[str, TensorSource]:
         return file_tensors(self._files)
 
     def same_file(self, shard: Shard) -> TensorFile | None:

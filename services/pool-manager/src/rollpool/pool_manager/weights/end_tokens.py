@@ -7,7 +7,7 @@ generation_config.json or, without that file, its config.json.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights.folder import GENERATION_CONFIG, TOKENIZER_CONFIG
 from rollpool.common.weights.refusal import broken
 from rollpool.common.weights.stored import MODEL_CONFIG
@@ -41,7 +41,7 @@ def check_end_tokens(checkpoint: Read, base: Read, base_config: Mapping[str, Any
 
 
 def _config_ids(config: Mapping[str, Any]) -> set[int]:
-    return _ids(config) | _ids(ModelConfig(config).text)
+    return _ids(config) | _ids(ConfigJson(config).text)
 
 
 def _ids(config: Mapping[str, Any]) -> set[int]:

@@ -8,7 +8,7 @@ gate before the up, so either form is made of ranges of the other's bytes.
 from collections.abc import Mapping
 
 from rollpool.common.weights.tensor_file import TensorType
-from rollpool.pool_manager.weights.plan import Piece, Planned
+from rollpool.pool_manager.weights.plan import ByteRange, Planned
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 FUSED_FROM = {GATE_UP: ("gate_proj", "up_proj"), DOWN: ("down_proj",)}
@@ -23,7 +23,7 @@ def regroup(given: Mapping[str, Planned], wanted: Mapping[str, TensorType]) -> d
             source = result.pop(name).pieces[0].name
             for index, (part, tensor) in enumerate(parts.items()):
                 size = tensor.size_bytes
-                result[part] = Planned(tensor, (Piece(source, index * size, size),))
+                result[part] = Planned(tensor, (ByteRange(source, index * size, size),))
     for name, tensor in wanted.items():
         parts = _parts(name, tensor, len(given)) if name not in given else {}
         found = [given[part] for part in parts if part in given]

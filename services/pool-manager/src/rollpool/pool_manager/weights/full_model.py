@@ -7,14 +7,14 @@ the stored config, names and layout are the base model's.
 from collections.abc import Mapping
 from typing import Any
 
-from rollpool.common.model_config import COMPARED_SETTINGS, ModelConfig
+from rollpool.common.model_config import COMPARED_SETTINGS, ConfigJson
 from rollpool.common.weights.refusal import broken, listed, resized
 from rollpool.common.weights.stored import MODEL_CONFIG
 from rollpool.common.weights.tensor_file import ITEM_BYTES, TensorType
 from rollpool.pool_manager.weights import tensor_names as names
 from rollpool.pool_manager.weights.base_model import Layout
 from rollpool.pool_manager.weights.experts import regroup
-from rollpool.pool_manager.weights.plan import Origin, Plan, Planned, Tie
+from rollpool.pool_manager.weights.plan import Origin, Planned, StagingPlan, Tie
 from rollpool.pool_manager.weights.positions import differences
 
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
@@ -26,9 +26,9 @@ UNQUANTIZED_WAY = (
 
 def plan_full_model(
     config: Mapping[str, Any], tensors: Mapping[str, TensorType], base: Layout, tied: bool
-) -> Plan:
-    model = ModelConfig(base.config)
-    _check_settings(ModelConfig(config), model)
+) -> StagingPlan:
+    model = ConfigJson(base.config)
+    _check_settings(ConfigJson(config), model)
     _check_scales(tensors)
     in_base = names.by_common_name(name for name in base.tensors if not names.is_buffer(name))
     published = names.by_common_name(name for name in tensors if not names.is_buffer(name))
@@ -66,8 +66,8 @@ def plan_full_model(
         key: Planned.whole(key, each) for key, each in tensors.items() if names.is_buffer(key)
     }
     if not tied_pair:
-        return Plan(base.config, planned)
-    return Plan(_untied(base.config), planned, Tie(*(stored[each] for each in tied_pair)))
+        return StagingPlan(base.config, planned)
+    return StagingPlan(_untied(base.config), planned, Tie(*(stored[each] for each in tied_pair)))
 
 
 def _mismatch(given: Mapping[str, TensorType], expected: Mapping[str, TensorType]) -> str:
@@ -105,7 +105,7 @@ def _check_scales(tensors: Mapping[str, TensorType]) -> None:
                     )
 
 
-def _check_settings(config: ModelConfig, base: ModelConfig) -> None:
+def _check_settings(config: ConfigJson, base: ConfigJson) -> None:
     for key in COMPARED_SETTINGS:
         ours, theirs = _setting(config, key), _setting(base, key)
         if None not in (ours, theirs) and ours != theirs:
@@ -120,7 +120,7 @@ def _differs(key: str, ours: object, theirs: object) -> Exception:
     )
 
 
-def _setting(config: ModelConfig, key: str) -> object:
+def _setting(config: ConfigJson, key: str) -> object:
     if key == "model_type":
         return config.model_type or None
     rope = config.text.get("rope_parameters")  # where transformers 5 keeps rope_theta

@@ -18,7 +18,7 @@ class Origin(Enum):
     ZEROS = auto()
 
 
-class Piece(NamedTuple):
+class ByteRange(NamedTuple):
     name: str  # of the tensor at the origin
     start: int  # in that tensor
     size_bytes: int
@@ -29,12 +29,12 @@ class Planned:
     """A stored tensor, whose bytes are those of its pieces in turn."""
 
     type: TensorType
-    pieces: tuple[Piece, ...]
+    pieces: tuple[ByteRange, ...]
     origin: Origin = Origin.CHECKPOINT
 
     @classmethod
     def whole(cls, name: str, tensor: TensorType, origin: Origin = Origin.CHECKPOINT) -> Self:
-        return cls(tensor, (Piece(name, 0, tensor.size_bytes),), origin)
+        return cls(tensor, (ByteRange(name, 0, tensor.size_bytes),), origin)
 
 
 class Tie(NamedTuple):
@@ -45,7 +45,7 @@ class Tie(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class StagingPlan:
     config: Mapping[str, Any]
     tensors: Mapping[str, Planned]
     tie: Tie | None = None

@@ -6,7 +6,7 @@ Saving a model rewrites these keys and fills in defaults, so only their meaning 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 
 Config = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 def differences(config: Config, base: Config) -> Iterator[tuple[str, object, object]]:
     """Each setting that differs, with the checkpoint's value and the base model's."""
-    config, base = ModelConfig(config).text, ModelConfig(base).text
+    config, base = ConfigJson(config).text, ConfigJson(base).text
     has_rope = config.keys() & {"rope_theta", "rope_scaling", "rope_parameters"}
     ours, theirs = _scaling(config) if has_rope else {}, _scaling(base)
     for key, value in ours.items():

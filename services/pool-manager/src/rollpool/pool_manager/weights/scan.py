@@ -24,7 +24,7 @@ from rollpool.common.weights.tensor_file import (
 from rollpool.pool_manager.weights.plan import Origin, Planned
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     """A tensor that a plan takes bytes from. Any number of threads may read it."""
 
     @property
@@ -37,7 +37,7 @@ class Source(Protocol):
     def read(self, start: int, data: memoryview) -> None: ...
 
 
-Sources = Mapping[tuple[Origin, str], Source]
+Sources = Mapping[tuple[Origin, str], TensorSource]
 
 
 @dataclass(frozen=True)
@@ -60,19 +60,19 @@ class FileTensor:
             raise _changed(self.file) from error
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     descriptor: int
     offset: int
 
 
-def file_tensors(files: list[TensorFile]) -> dict[str, Source]:
+def file_tensors(files: list[TensorFile]) -> dict[str, TensorSource]:
     return {tensor.name: FileTensor(file, tensor) for file in files for tensor in file.tensors}
 
 
 def scan(
     tensors: Mapping[str, Planned],
     sources: Sources,
-    targets: Mapping[str, Target],
+    targets: Mapping[str, Destination],
     see: Callable[[str, int, memoryview], None],
 ) -> dict[str, str]:
     """Shows each chunk to `see`, writes it to its target if it has one, and gives the hashes."""
@@ -87,14 +87,14 @@ def scan(
     return hash_tensors({name: each.type for name, each in tensors.items()}, fill)
 
 
-def same_values(first: Source, second: Source) -> bool:
+def same_values(first: TensorSource, second: TensorSource) -> bool:
     """Whether two tensors of one shape hold the same numbers, whatever their types."""
     count, step = math.prod(first.type.shape), CHUNK_BYTES // max(ITEM_BYTES.values())
     spans = ((start, min(step, count - start)) for start in range(0, count, step))
     return all(np.array_equal(_values(first, *span), _values(second, *span)) for span in spans)
 
 
-def read_as(source: Source, dtype: str, start: int, data: memoryview) -> None:
+def read_as(source: TensorSource, dtype: str, start: int, data: memoryview) -> None:
     """Reads the bytes that a tensor would have as `dtype`, if that holds its values exactly."""
     width = ITEM_BYTES[dtype]
     values = _values(source, start // width, len(data) // width)
@@ -115,7 +115,7 @@ def _start_flush(descriptor: int, offset: int, size_bytes: int) -> None:
         os.posix_fadvise(descriptor, offset, size_bytes, os.POSIX_FADV_DONTNEED)
 
 
-def _values(source: Source, start: int, count: int) -> NDArray[Any]:
+def _values(source: TensorSource, start: int, count: int) -> NDArray[Any]:
     """Types other than the usual floats come as their bits."""
     dtype, width = source.type.dtype, ITEM_BYTES[source.type.dtype]
     data = memoryview(bytearray(count * width))
@@ -143,7 +143,7 @@ def _gather(planned: Planned, sources: Sources, start: int, data: memoryview) ->
         start = max(start - piece.size_bytes, 0)
 
 
-def _check_finite(source: Source, data: memoryview, start: int) -> None:
+def _check_finite(source: TensorSource, data: memoryview, start: int) -> None:
     if not source.type.is_float:
         return
     width = ITEM_BYTES[source.type.dtype]

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights.tensor_file import ITEM_BYTES
 from rollpool.pool_manager.weights import tensor_names as names
 from rollpool.pool_manager.weights.base_model import Layout
@@ -16,7 +16,7 @@ _DTYPE_FLAG = re.compile(r"--dtype[= ](\w+)")
 
 def served_type(layout: Layout, engine_args: Iterable[str], reported: Collection[str]) -> str:
     """`reported` is what nodes say of their engines; "" leaves it to the flags or the model."""
-    model = ModelConfig(layout.config)
+    model = ConfigJson(layout.config)
     sizes = Counter[str]()
     for tensor in layout.tensors.values():
         sizes[tensor.dtype] += tensor.size_bytes

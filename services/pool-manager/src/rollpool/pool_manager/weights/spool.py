@@ -41,7 +41,7 @@ _RECORD = struct.Struct("<BI")
 _OPENING, _CHUNK, _OTHER_PART = 1, 2, 3
 
 
-class Room(NamedTuple):
+class UploadBounds(NamedTuple):
     """The most that an upload may hold. It is far more than any checkpoint that could pass."""
 
     tensors: int
@@ -102,7 +102,7 @@ class Spool:
         with self._lock:
             self._file.close()
 
-    def append(self, first_part: int, parts: Iterable[UploadPart], room: Room) -> None:
+    def append(self, first_part: int, parts: Iterable[UploadPart], room: UploadBounds) -> None:
         with self._lock:
             if self._file.closed:
                 raise out_of_step("Another call has taken this upload over")
@@ -213,7 +213,7 @@ class Spool:
         if last and last.missing_bytes:
             raise damaged(f"Tensor {name!r} is cut short: it lacks {last.missing_bytes} bytes.")
 
-    def _check_room(self, room: Room) -> None:
+    def _check_room(self, room: UploadBounds) -> None:
         if len(self.tensors) > room.tensors or self._values > room.values:
             raise too_large(
                 f"With {self._last()[0]!r} the upload has {len(self.tensors)} tensors of "

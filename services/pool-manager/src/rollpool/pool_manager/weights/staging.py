@@ -32,8 +32,8 @@ from rollpool.pool_manager.weights.checkpoint import Checkpoint, Shard
 from rollpool.pool_manager.weights.differencing import DifferenceWriter
 from rollpool.pool_manager.weights.end_tokens import check_end_tokens
 from rollpool.pool_manager.weights.full_model import plan_full_model
-from rollpool.pool_manager.weights.plan import Origin, Plan
-from rollpool.pool_manager.weights.scan import Sources, Target, file_tensors, same_values, scan
+from rollpool.pool_manager.weights.plan import Origin, StagingPlan
+from rollpool.pool_manager.weights.scan import Destination, Sources, file_tensors, same_values, scan
 
 # Engines on other nodes may run as another user.
 FILE_MODE = 0o644
@@ -105,7 +105,7 @@ def stage_checkpoint(
     return Staged(manifest, plan.warnings)
 
 
-def _check_copies(plan: Plan, sources: Sources) -> None:
+def _check_copies(plan: StagingPlan, sources: Sources) -> None:
     for copy, original in plan.copies.items():
         if not same_values(sources[Origin.CHECKPOINT, copy], sources[Origin.BASE_MODEL, original]):
             raise broken(
@@ -115,7 +115,7 @@ def _check_copies(plan: Plan, sources: Sources) -> None:
             )
 
 
-def _shards(plan: Plan, published: Sequence[Collection[str]]) -> dict[str, Shard]:
+def _shards(plan: StagingPlan, published: Sequence[Collection[str]]) -> dict[str, Shard]:
     """One for each published file, one for what the base model gives, and one for a tied head.
 
     The head is alone and last, so that an engine that has no such tensor can be shown the rest.
@@ -162,7 +162,7 @@ def _write_shard(
         write_at(descriptor, header, 0)
         targets, offset = {}, len(header)
         for name, planned in shard.items():
-            targets[name] = Target(descriptor, offset)
+            targets[name] = Destination(descriptor, offset)
             offset += planned.type.size_bytes
         return scan(shard, sources, targets, see)
 

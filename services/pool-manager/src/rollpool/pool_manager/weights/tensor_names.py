@@ -7,7 +7,7 @@ the one in the text class. They are compared by their common name, which is the 
 import re
 from collections.abc import Collection, Iterable
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights.refusal import broken
 
 HEAD = "lm_head"
@@ -57,7 +57,7 @@ def stored_name(published: str, in_base: str) -> str:
     return published if _plain(published) == _plain(in_base) else in_base
 
 
-def is_spare(common: str, config: ModelConfig) -> bool:
+def is_spare(common: str, config: ConfigJson) -> bool:
     """Whether sampling from text never computes with it, so that a trainer may leave it out."""
     # DeepSeek and GLM keep their speculative head as a layer after the last.
     layer, layers = _LAYER.match(common), config.count("num_hidden_layers")
@@ -72,7 +72,7 @@ def is_embedding(name: str) -> bool:
     return f".{name}".endswith(tuple(f".{module}.weight" for module in EMBEDDING_MODULES))
 
 
-def find_embedding(names: Iterable[str], config: ModelConfig) -> str | None:
+def find_embedding(names: Iterable[str], config: ConfigJson) -> str | None:
     """The name of the language model's input embedding."""
     embeddings = sorted(filter(is_embedding, names))
     return next((name for name in embeddings if not is_spare(common_name(name), config)), None)

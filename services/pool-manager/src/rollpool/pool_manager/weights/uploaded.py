@@ -24,8 +24,8 @@ from rollpool.common.weights.refusal import broken
 from rollpool.common.weights.stored import ADAPTER_CONFIG, OpenWeights
 from rollpool.common.weights.tensor_file import DamagedWeights, TensorFile, TensorType
 from rollpool.pool_manager.weights.checkpoint import Shard
-from rollpool.pool_manager.weights.plan import Origin, Piece, Plan, Planned
-from rollpool.pool_manager.weights.scan import Source, read_as
+from rollpool.pool_manager.weights.plan import ByteRange, Origin, Planned, StagingPlan
+from rollpool.pool_manager.weights.scan import TensorSource, read_as
 from rollpool.pool_manager.weights.spool import Spool, base_unusable, damaged
 
 # Near what transformers saves, so that no engine meets a file of a size that it never has.
@@ -57,7 +57,7 @@ class UploadedCheckpoint:
         self._spool = spool
         self._base = base
         self._spans: dict[str, list[_Span]] = {}
-        self._originals: dict[str, Source] = {}
+        self._originals: dict[str, TensorSource] = {}
         # Stored chunks straddle published ones where a tensor is cut or joined.
         self._recent: dict[tuple[str, int], memoryview] = {}
 
@@ -97,7 +97,9 @@ class UploadedCheckpoint:
         except RollpoolError:
             return {}
 
-    def sources(self, plan: Plan, base_model: Mapping[str, Source]) -> Mapping[str, Source]:
+    def sources(
+        self, plan: StagingPlan, base_model: Mapping[str, TensorSource]
+    ) -> Mapping[str, TensorSource]:
         spans: dict[str, dict[int, _Span]] = defaultdict(dict)
         in_base = self._base.types if self._base else {}
         for name, planned in plan.tensors.items():
@@ -126,7 +128,7 @@ class UploadedCheckpoint:
             return None
         # A tensor that is stored twice was unpacked against only one of the base's two, but a tie
         # is checked at every publish.
-        if planned.pieces != (Piece(name, 0, self._spool.tensors[name].type.size_bytes),):
+        if planned.pieces != (ByteRange(name, 0, self._spool.tensors[name].type.size_bytes),):
             return None
         return self._spool.packed(name, start // CHUNK_BYTES)
 

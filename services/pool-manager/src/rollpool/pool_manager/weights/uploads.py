@@ -16,7 +16,7 @@ from pathlib import Path
 from rollpool.common.errors import RollpoolError, not_found
 from rollpool.common.limits import GIB
 from rollpool.pool_manager.weights.base_model import Layout
-from rollpool.pool_manager.weights.spool import Room, Spool
+from rollpool.pool_manager.weights.spool import Spool, UploadBounds
 
 # A trainer has one at a time. The rest is for those that crashed trainers have left.
 MAX_UPLOADS_PER_JOB = 4
@@ -106,7 +106,7 @@ class Uploads:
             writer.close()
 
 
-def room_for(layout: Layout, *, adapter: bool, max_lora_rank: int) -> Room:
+def room_for(layout: Layout, *, adapter: bool, max_lora_rank: int) -> UploadBounds:
     shapes = [each.shape for each in layout.tensors.values()]
     sizes = [math.prod(shape) for shape in shapes]
     # Fused experts may come one by one, and an adapter has two tensors for each matrix.
@@ -118,4 +118,4 @@ def room_for(layout: Layout, *, adapter: bool, max_lora_rank: int) -> Room:
         values += 2 * max_lora_rank * sum(edges)
     else:
         values += sum(sizes)
-    return Room(tensors + SPARE_TENSORS, values + SPARE_VALUES)
+    return UploadBounds(tensors + SPARE_TENSORS, values + SPARE_VALUES)

@@ -30,7 +30,7 @@ class News:
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class AttemptRecord:
     entry_id: str
     deadline_unix_ms: int
     attempt: work.Attempt
@@ -48,9 +48,9 @@ class AttemptLog:
     def __init__(self, notify: Callable[[], None]) -> None:
         """`notify` is called when there is something new to tell."""
         self.epoch = 0
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, AttemptRecord] = {}
         self._notify = notify
-        self._untold: dict[int, Record] = {}  # those that go in the next response
+        self._untold: dict[int, AttemptRecord] = {}  # those that go in the next response
         self._deferred: dict[str, int] = {}  # the tokens that the pace holds back, by replica id
         self._changed_sums: dict[str, None] = {}
         self.pace = work.Pace()
@@ -69,18 +69,18 @@ class AttemptLog:
         self.tell(response)
         return response
 
-    def add(self, start: work.Start, attempt: work.Attempt) -> Record | None:
+    def add(self, start: work.Start, attempt: work.Attempt) -> AttemptRecord | None:
         """None if the attempt is here already."""
         if attempt.id in self.records:
             return None
         # A copy, because a part of a message keeps the whole batch in memory.
         copy = work.Attempt()
         copy.CopyFrom(attempt)
-        record = Record(start.entry_id, start.deadline_unix_ms, copy, start.streamed)
+        record = AttemptRecord(start.entry_id, start.deadline_unix_ms, copy, start.streamed)
         self.records[attempt.id] = record
         return record
 
-    def note(self, record: Record, news: News) -> None:
+    def note(self, record: AttemptRecord, news: News) -> None:
         attempt_id = record.attempt.id
         if record.last or self.records.get(attempt_id) is not record:
             return
@@ -100,7 +100,7 @@ class AttemptLog:
         self._untold[attempt_id] = record
         self._notify()
 
-    def forget(self, attempt_id: int) -> Record | None:
+    def forget(self, attempt_id: int) -> AttemptRecord | None:
         self._untold.pop(attempt_id, None)
         record = self.records.pop(attempt_id, None)
         if record and record.deferred_count:
@@ -146,14 +146,14 @@ class AttemptLog:
             response.untold_tokens[replica_id] = self._deferred.get(replica_id, 0)
         self._changed_sums.clear()
 
-    def _can_wait(self, record: Record) -> bool:
+    def _can_wait(self, record: AttemptRecord) -> bool:
         """A length says most about the final one while it is short, so reports grow apart."""
         if record.streamed or not record.told_count:
             return False
         due_count = min(max(record.told_count, self.pace.least_tokens), self.pace.most_tokens)
         return record.token_count - record.told_count < due_count
 
-    def _defer(self, record: Record, count: int) -> None:
+    def _defer(self, record: AttemptRecord, count: int) -> None:
         replica_id = record.attempt.replica_id
         record.deferred_count += count
         if total := self._deferred.pop(replica_id, 0) + count:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 
 GIB = 2**30
 VALUE_BYTES = 2  # engines serve in 16 bits, even weights that were saved in 32
@@ -41,7 +41,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     memory_share: float = OWN_SHARE
     batch_adapters: int = MAX_BATCH_ADAPTERS
     host_adapters: int = MAX_HOST_ADAPTERS
@@ -49,7 +49,7 @@ class Plan:
     cache_tokens: int | None = None  # 0 if the weights alone do not fit; None if it is not known
 
 
-def footprint(config: ModelConfig) -> Footprint | None:
+def footprint(config: ConfigJson) -> Footprint | None:
     """None if the config leaves out a size."""
     layers, hidden = config.count("num_hidden_layers"), config.count("hidden_size")
     heads, experts = config.count("num_attention_heads"), config.experts
@@ -80,12 +80,14 @@ def footprint(config: ModelConfig) -> Footprint | None:
     )
 
 
-def plan(model: Footprint | None, devices_bytes: list[int], *, rank: int, colocated: bool) -> Plan:
+def plan(
+    model: Footprint | None, devices_bytes: list[int], *, rank: int, colocated: bool
+) -> MemoryPlan:
     """`rank` is that of an adapter slot; 0 in a full pool. A device's memory is 0 if unknown."""
     share = COLOCATED_SHARE if colocated else OWN_SHARE
     count, device_bytes = len(devices_bytes), min(devices_bytes, default=0)
     if model is None or not device_bytes:
-        return Plan(share)
+        return MemoryPlan(share)
     taken_bytes = model.weights_bytes + count * OVERHEAD_BYTES
     needed_share = (taken_bytes / count + LEAST_CACHE_BYTES) / device_bytes
     share = round(min(max(share, needed_share), OWN_SHARE), 2)
@@ -99,7 +101,7 @@ def plan(model: Footprint | None, devices_bytes: list[int], *, rank: int, coloca
     most = 1024 if device_bytes >= 70 * GIB else 256  # vLLM's own defaults
     sequences = _fit(cache_bytes, short_bytes, LEAST_SEQUENCES, most)
     cache_tokens = int(cache_bytes // model.token_bytes)
-    return Plan(share, batch, host, sequences if sequences < most else 0, cache_tokens)
+    return MemoryPlan(share, batch, host, sequences if sequences < most else 0, cache_tokens)
 
 
 def _fit(room_bytes: float, each_bytes: int, least: int, most: int) -> int:

@@ -52,7 +52,7 @@ class Call:
     constrained_for: str | None = None  # with a constraint, the request's job
 
 
-class Prompt:
+class SharedPrompt:
     """What the attempts of one Start share, worked out once."""
 
     def __init__(self, start: Start) -> None:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights import stored
 from rollpool.common.weights.tensor_file import Tensor, TensorFile, TensorType, encode_header
 
@@ -77,7 +77,7 @@ def as_model(model: str, revision: str, weights: str, scratch: Path) -> Path:
         with stored.tensor_files(base) as files:
             tied = not _has_head(files)
     else:  # the engine keeps the base's weights elsewhere, or in another format
-        tied = ModelConfig.read(base).tied
+        tied = ConfigJson.read(base).tied
     others = [path for path in base.iterdir() if not path.name.endswith(WEIGHT_SUFFIXES)]
     view = _new_view(scratch / "model", others)
     with stored.tensor_files(Path(weights)) as files:

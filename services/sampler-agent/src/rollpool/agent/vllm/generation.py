@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import aiohttp
 
-from rollpool.agent.core.attempt_log import AttemptLog, News, Record
+from rollpool.agent.core.attempt_log import AttemptLog, AttemptRecord, News
 from rollpool.agent.vllm.answers import Answer, error_text, failure
 from rollpool.agent.vllm.calls import Call
 from rollpool.agent.vllm.control import EngineAccess
@@ -112,15 +112,15 @@ class Generation:
         self._on_unused = on_unused
         self._on_fault = on_fault
         self._tracer = tracing.tracer()
-        self._runs: dict[Record, _Run] = {}
-        self._to_abort: set[Record] = set()
+        self._runs: dict[AttemptRecord, _Run] = {}
+        self._to_abort: set[AttemptRecord] = set()
         self._aborts: set[asyncio.Task[None]] = set()
         self._constrained_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def __len__(self) -> int:
         return len(self._runs)
 
-    def start(self, record: Record, call: Call, answer: Answer) -> None:
+    def start(self, record: AttemptRecord, call: Call, answer: Answer) -> None:
         span, traceparent = None, ""
         if self._tracer and tracing.is_sampled(call.traceparent):
             attempt = record.attempt
@@ -131,7 +131,7 @@ class Generation:
         self._runs[record] = _Run(call.request_id, answer, task, span)
         self.in_use[record.attempt.digest] += 1
 
-    def stop(self, record: Record) -> None:
+    def stop(self, record: AttemptRecord) -> None:
         run = self._runs.get(record)
         if run is None or run.answer.stopping:
             return
@@ -142,7 +142,7 @@ class Generation:
             task.add_done_callback(self._aborts.discard)
         self._to_abort.add(record)
 
-    def cut(self, record: Record, end: work.AttemptEnd.ValueType, error: str = "") -> None:
+    def cut(self, record: AttemptRecord, end: work.AttemptEnd.ValueType, error: str = "") -> None:
         """Ends the attempt now. Closing its connection aborts it in the engine."""
         if run := self._runs.get(record):
             run.task.cancel()
@@ -155,7 +155,7 @@ class Generation:
         for record in list(self._runs):
             self.cut(record, end, error)
 
-    def _end(self, record: Record, news: News) -> None:
+    def _end(self, record: AttemptRecord, news: News) -> None:
         if (run := self._runs.pop(record, None)) is None:
             return
         self._attempt_log.note(record, news)
@@ -169,7 +169,9 @@ class Generation:
             del self.in_use[digest]
             self._on_unused()
 
-    async def _run(self, record: Record, call: Call, answer: Answer, traceparent: str) -> None:
+    async def _run(
+        self, record: AttemptRecord, call: Call, answer: Answer, traceparent: str
+    ) -> None:
         end, error = work.ATTEMPT_END_FAILED, "the engine's answer ended with no finish reason"
         try:
             url = f"{self.url}/inference/v1/generate"
@@ -209,7 +211,11 @@ class Generation:
             self._end(record, answer.cut_short(end, error))
 
     async def _read_stream(
-        self, record: Record, answer: Answer, joint: Joint | None, content: aiohttp.StreamReader
+        self,
+        record: AttemptRecord,
+        answer: Answer,
+        joint: Joint | None,
+        content: aiohttp.StreamReader,
     ) -> None:
         unread: list[bytes] = []  # the event with the routed experts may come in hundreds of parts
         while data := await content.readany():
@@ -239,7 +245,7 @@ class Generation:
             raise ValueError(f"/detokenize gave {response.status}: {error_text(answer)}")
         return str(json.loads(answer)["prompt"])
 
-    def _take(self, record: Record, answer: Answer, news: News) -> bool:
+    def _take(self, record: AttemptRecord, answer: Answer, news: News) -> bool:
         """Says whether the attempt has ended."""
         if news.token_count or news.end in (work.ATTEMPT_END_FINISHED, work.ATTEMPT_END_PREFILLED):
             self.events += 1

@@ -20,7 +20,7 @@ from rollpool.agent.vllm.folders import find_model
 from rollpool.common import routed_experts
 from rollpool.common.errors import invalid
 from rollpool.common.limits import LORA_RANKS
-from rollpool.common.model_config import ModelConfig
+from rollpool.common.model_config import ConfigJson
 from rollpool.common.weights.stored import MODEL_CONFIG
 from rollpool.internal.v1.control_pb2 import Assignment
 from rollpool.v1 import resources_pb2 as resources
@@ -94,7 +94,7 @@ class Launcher:
         name = quote(assignment.replica_id, safe="")
         return self.log_dir / f"engine-{name}.log" if self.log_dir else None
 
-    def read_config(self, assignment: Assignment, copy: Path | None = None) -> ModelConfig:
+    def read_config(self, assignment: Assignment, copy: Path | None = None) -> ConfigJson:
         """Empty if it cannot be had: the engine will then say why, in its own words."""
         model, commit = assignment.base_model, assignment.base_commit
         try:
@@ -103,11 +103,11 @@ class Launcher:
                 from huggingface_hub import hf_hub_download  # slow to import
 
                 folder = Path(hf_hub_download(model, MODEL_CONFIG, revision=commit or None)).parent
-            return ModelConfig.read(folder) if folder else ModelConfig({})
+            return ConfigJson.read(folder) if folder else ConfigJson({})
         except Exception:  # the Hub client's errors have no common base
-            return ModelConfig({})
+            return ConfigJson({})
 
-    def refusal_of(self, assignment: Assignment, config: ModelConfig) -> str:
+    def refusal_of(self, assignment: Assignment, config: ConfigJson) -> str:
         """Why an engine of this kind cannot be that replica here, or ""."""
         slots = self.slots_of(assignment)
         if len(slots) != len(assignment.devices):
@@ -119,7 +119,7 @@ class Launcher:
             return "vLLM cannot give routed_experts on a CPU: use --engine local"
         return ""
 
-    def plan(self, assignment: Assignment, config: ModelConfig) -> sizing.Plan:
+    def plan(self, assignment: Assignment, config: ConfigJson) -> sizing.MemoryPlan:
         return sizing.plan(
             sizing.footprint(config),
             [slot.device.memory_bytes for slot in self.slots_of(assignment)],
@@ -128,7 +128,7 @@ class Launcher:
         )
 
     def argv(
-        self, assignment: Assignment, port: int, config: ModelConfig, weights: Path | None = None
+        self, assignment: Assignment, port: int, config: ConfigJson, weights: Path | None = None
     ) -> list[str]:
         """With `weights` the engine starts on that folder, under the base model's name."""
         model = assignment.base_model
@@ -167,7 +167,7 @@ class Launcher:
         # These come last and so win: the routes that change weights have no authentication.
         return [*argv, *extra, "--host", "127.0.0.1", "--port", str(port)]
 
-    def _sizes(self, assignment: Assignment, config: ModelConfig, given: set[str]) -> list[str]:
+    def _sizes(self, assignment: Assignment, config: ConfigJson, given: set[str]) -> list[str]:
         """The flags that depend on the model and the devices. `given` are the operator's."""
         plan, vllm, flags = self.plan(assignment, config), self.kind == "vllm", []
         # vLLM lets the command line win over a --config file, which may have sizes of its own.
@@ -215,7 +215,7 @@ class Launcher:
         return env
 
 
-def _whole_prefills(assignment: Assignment, config: ModelConfig, given: set[str]) -> list[str]:
+def _whole_prefills(assignment: Assignment, config: ConfigJson, given: set[str]) -> list[str]:
     """On a CPU, vLLM dies when it prefills a seeded request in pieces, and all ours are seeded."""
     # Without pieces, a compiled engine warms up on a whole context.
     context = assignment.max_context or config.context_tokens
@@ -227,7 +227,7 @@ def _whole_prefills(assignment: Assignment, config: ModelConfig, given: set[str]
     return ["--no-enable-chunked-prefill", *uncached]
 
 
-def _slot_rank(assignment: Assignment, config: ModelConfig) -> int:
+def _slot_rank(assignment: Assignment, config: ConfigJson) -> int:
     """0 in a full pool. PEFT doubles the rank on experts whose gate and up matrices are fused."""
     if assignment.tuning != resources.TUNING_LORA:
         return 0

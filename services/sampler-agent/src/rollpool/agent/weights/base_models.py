@@ -19,7 +19,7 @@ from rollpool.agent.core.health import EngineLost
 from rollpool.agent.threads import in_own_thread
 from rollpool.agent.weights.cache import MODEL_PREFIX, Cache
 from rollpool.agent.weights.checks import NO_FOLDER, Check, Checks, as_it_is
-from rollpool.agent.weights.sources import RETRY_DELAY_S, PoolManagers
+from rollpool.agent.weights.sources import RETRY_DELAY_S, PoolManagerSource
 from rollpool.common.errors import RollpoolError
 from rollpool.common.weights.model_files import fetch_model, list_model
 from rollpool.common.weights.stored import MODEL_CONFIG, DamagedWeights
@@ -43,7 +43,7 @@ class BaseModels:
     def __init__(
         self,
         cache: Cache,
-        pool_managers: PoolManagers,
+        pool_managers: PoolManagerSource,
         checks: Checks,
         needed: Callable[[], set[str]],
     ) -> None:

@@ -38,7 +38,7 @@ class Abandoned(Exception):
     """The store is away, and nothing on the node waits for the weights any more."""
 
 
-class PoolManagers:
+class PoolManagerSource:
     """A source with connections of its own, so that no report queues behind weights."""
 
     def __init__(self, addresses: list[str], credentials: Credentials) -> None:
@@ -83,7 +83,7 @@ class Transfer:
     It reads from the bucket if it can, and otherwise from the pool-manager.
     """
 
-    def __init__(self, path: str, pool_managers: PoolManagers) -> None:
+    def __init__(self, path: str, pool_managers: PoolManagerSource) -> None:
         self.wanted = True
         self.read_bytes = 0
         self.start_name = ""  # the cached folder that its differences start from
@@ -136,6 +136,6 @@ class Transfer:
 
 @functools.lru_cache(1)
 def _bucket(url: str) -> Source:
-    from rollpool.common.weights.bucket import Bucket  # slow to import
+    from rollpool.common.weights.bucket import ObjectBucket  # slow to import
 
-    return Bucket(url)
+    return ObjectBucket(url)

@@ -26,7 +26,7 @@ from rollpool.agent.weights.sources import (
     BUCKET_SCHEME,
     Abandoned,
     NotOffered,
-    PoolManagers,
+    PoolManagerSource,
     Transfer,
 )
 from rollpool.common.weights import fetching
@@ -44,7 +44,7 @@ MOUNT_POLL_S = 0.1
 MANIFEST_FILE = ".manifest"
 
 
-class Demand(NamedTuple):
+class WeightsDemand(NamedTuple):
     digests: set[str]  # that an engine holds, is to load, or may read again
     pool_ids: set[str]
 
@@ -53,8 +53,8 @@ class Supply:
     def __init__(
         self,
         cache: Cache,
-        pool_managers: PoolManagers,
-        demand: Callable[[], Demand],
+        pool_managers: PoolManagerSource,
+        demand: Callable[[], WeightsDemand],
         on_arrival: Callable[[str], None],
     ) -> None:
         self.cache = cache

@@ -23,7 +23,7 @@ _ROOT_2_OVER_PI = sqrt(2 / pi)
 Level = tuple[float, float]  # the mean and variance of a prompt's mean log length
 
 
-class Group:
+class GroupLengths:
     """Lengths in here include `offset`: the output that a continued request starts from."""
 
     __slots__ = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from rollpool.dispatcher.scheduling.lengths.group import Group
+from rollpool.dispatcher.scheduling.lengths.group import GroupLengths
 from rollpool.dispatcher.scheduling.lengths.shapes import Shapes
 from rollpool.v1.sampling_pb2 import SampleRequest
 
@@ -36,7 +36,7 @@ class Predictor:
         n: int,
         limit: int,
         endpoint: str,
-    ) -> Group:
+    ) -> GroupLengths:
         self.learn(now_s)
         offset = min(max(request.continued_tokens, 0), len(prompt) // _TOKEN_BYTES)
         if offset:
@@ -53,9 +53,9 @@ class Predictor:
         shape.groups += 1
         # Lengths cut off by one limit would mislead under another.
         key = hash((job_uid, prompt, limit_band))
-        return Group(shape, key, self._past(now_s, key), n, limit, offset)
+        return GroupLengths(shape, key, self._past(now_s, key), n, limit, offset)
 
-    def close(self, now_s: float, group: Group) -> None:
+    def close(self, now_s: float, group: GroupLengths) -> None:
         group.shape.groups -= 1
         samples, mean = group.evidence()
         if not samples:

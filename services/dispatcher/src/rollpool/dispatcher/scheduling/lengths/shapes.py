@@ -15,8 +15,8 @@ from rollpool.dispatcher.scheduling.lengths.survival import (
     LONGEST_TOKENS,
     PRIOR_HAZARD,
     Fit,
-    History,
     Lesson,
+    LifeTable,
 )
 
 MAX_SHAPES = 512
@@ -68,8 +68,8 @@ class Shape:
 class Shapes:
     def __init__(self) -> None:
         self._shapes: OrderedDict[Features, Shape] = OrderedDict()
-        self._histories: OrderedDict[Features, History] = OrderedDict()
-        self._root = History(0.0)
+        self._histories: OrderedDict[Features, LifeTable] = OrderedDict()
+        self._root = LifeTable(0.0)
         # Takes the requests for which the table has no room, and teaches the root alone.
         self._overflow = Shape((), LONGEST_TOKENS, self._root.fit(LONGEST_TOKENS))
         self.changed: dict[Shape, None] = {}  # those with a lesson to learn from, oldest first
@@ -132,9 +132,9 @@ class Shapes:
                 hazard = history.hazard
         shape.refit(path[-1].fit(shape.cap_tokens))
 
-    def _history(self, now_s: float, prefix: Features) -> History:
+    def _history(self, now_s: float, prefix: Features) -> LifeTable:
         history = self._histories.get(prefix)
         if history is None:
-            history = self._histories[prefix] = History(now_s)
+            history = self._histories[prefix] = LifeTable(now_s)
         self._histories.move_to_end(prefix)
         return history

@@ -85,7 +85,7 @@ class Lesson:
         return through, _dense(self._ended), _dense(self._at_limit)
 
 
-class History:
+class LifeTable:
     """A life table that fades with time, and at once where the workload has plainly changed."""
 
     __slots__ = ("_fits", "_longer", "_recent", "_shorter", "_table", "_time_s", "hazard", "seen")
