@@ -35,7 +35,7 @@ services:
 
   pool-manager:
     <<: *service
-    image: rollpool/pool-manager:0.1.0
+    image: rollpool/pool-manager:0.2.0
     build: {context: .., dockerfile: deploy/images/pool-manager.Dockerfile}
     depends_on: [redis]
     environment:
@@ -49,7 +49,7 @@ services:
 
   dispatcher:
     <<: *service
-    image: rollpool/dispatcher:0.1.0
+    image: rollpool/dispatcher:0.2.0
     build: {context: .., dockerfile: deploy/images/dispatcher.Dockerfile}
     depends_on: [redis, pool-manager]
     environment:
@@ -57,7 +57,7 @@ services:
 
   gateway:
     <<: *service
-    image: rollpool/gateway:0.1.0
+    image: rollpool/gateway:0.2.0
     build: {context: .., dockerfile: deploy/images/gateway.Dockerfile}
     depends_on: [redis, pool-manager]
     environment:
@@ -66,7 +66,7 @@ services:
 
   sampler-agent:
     <<: *service
-    image: rollpool/sampler-agent:0.1.0
+    image: rollpool/sampler-agent:0.2.0
     build: {context: .., dockerfile: deploy/images/sampler-agent.Dockerfile}
     depends_on: [pool-manager]
     environment:

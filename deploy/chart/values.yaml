@@ -1,9 +1,9 @@
 # Build the images from deploy/images and push them where the cluster can pull them.
 images:
-  poolManager: rollpool/pool-manager:0.1.0
-  dispatcher: rollpool/dispatcher:0.1.0
-  sampler: rollpool/sampler-agent:0.1.0
-  # By default rollpool/gateway:0.1.0. With your own dispatcher image, name this one too, or else
+  poolManager: rollpool/pool-manager:0.2.0
+  dispatcher: rollpool/dispatcher:0.2.0
+  sampler: rollpool/sampler-agent:0.2.0
+  # By default rollpool/gateway:0.2.0. With your own dispatcher image, name this one too, or else
   # no gateway runs.
   gateway: ""
   redis: redis:7.4
@@ -41,8 +41,8 @@ weights:
   # The volume's claim. By default the chart makes one.
   existingClaim: ""
   storageClass: ""
-  # Allow seven copies of a full job's model: its four revisions, one that arrives, one that leaves
-  # and the trainer's own. By default a claim keeps its size, and a new one has 1Ti, for 70B.
+  # Allow seven copies of a full job's model: its four revisions, one that arrives, its upload and
+  # one that leaves. By default a claim keeps its size, and a new one has 1Ti, for 70B.
   size: ""
   # More folders that trainers may publish or name models from, beside /mnt/rollpool/shared.
   allowPaths: []

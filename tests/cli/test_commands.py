@@ -12,7 +12,7 @@ from rollpool.cli import text
 from rollpool.cli.main import rollpool
 from rollpool.cli.snapshot import StatusSnapshot
 from rollpool.cli.status import render
-from rollpool.cli.text import load_tokenizer
+from rollpool.cli.tokenizer import load_tokenizer
 from rollpool.pool_manager.weights.owners import Owners
 from rollpool.pool_manager.weights.store import WeightsStore
 from rollpool.v1.resources_pb2 import Pool

@@ -8,9 +8,10 @@ import pytest
 from rollpool.client.results import Sequence, Span
 from rollpool.client.rollouts import Batch, Group, Prompt, Turn, state
 from rollpool.client.rollouts.account import Account
-from rollpool.client.rollouts.draws import KEPT, Verdict, default_verdict, derive_seed
+from rollpool.client.rollouts.draws import KEPT, Verdict, default_verdict
 from rollpool.client.rollouts.selection import Selection
 from rollpool.common.errors import RollpoolError
+from rollpool.common.seeds import derive_seed
 
 
 def piece(tokens, finish_reason="cancelled", revision="r1", top=False):

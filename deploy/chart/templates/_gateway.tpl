@@ -2,7 +2,7 @@
 {{- define "rollpool.gatewayImage" -}}
 {{- $images := .Values.images }}
 {{- if int (dig "replicas" 2 (.Values.gateway | default dict)) }}
-{{- $images.gateway | default (eq $images.dispatcher "rollpool/dispatcher:0.1.0" | ternary "rollpool/gateway:0.1.0" "") }}
+{{- $images.gateway | default (eq $images.dispatcher "rollpool/dispatcher:0.2.0" | ternary "rollpool/gateway:0.2.0" "") }}
 {{- end }}
 {{- end }}
 

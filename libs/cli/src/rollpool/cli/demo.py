@@ -17,6 +17,7 @@ from rich.table import Table
 from rollpool import Batch, Client, Job, Prompt, Sequence
 from rollpool.cli import text
 from rollpool.cli.local_stack import StackSettings, run_stack
+from rollpool.cli.tokenizer import encode, load_tokenizer, require_transformers
 from rollpool.common.service import flag
 
 _QUESTIONS = {
@@ -46,7 +47,7 @@ _READY_TIMEOUT_S = 3600.0
 )
 def command(model: str, engine: str) -> None:
     """Start everything, sample groups of answers from a real model, and stop."""
-    text.require_transformers("the demo")
+    require_transformers("the demo")
     console = text.console()
     # Variables that are set for a real deployment must not draw the demo into it.
     env = {name: value for name, value in os.environ.items() if not name.startswith("ROLLPOOL_")}
@@ -60,7 +61,7 @@ def command(model: str, engine: str) -> None:
         job = client.create_job("demo", base_model, "lora", sampler_replicas=_REPLICAS)
         console.print(f"Loading {text.printable(model)}")
         with console.status("The first run downloads it"):
-            tokenizer = text.load_tokenizer(job.base_model, job.pool().base_commit)
+            tokenizer = load_tokenizer(job.base_model, job.pool().base_commit)
             job.wait_ready(1, _READY_TIMEOUT_S)
             # A machine with one GPU has room for only one.
             placed = [replica for replica in job.pool().replicas if replica.node]
@@ -80,7 +81,7 @@ def _sample(job: Job, tokenizer: Any) -> Batch:
 
     chat = bool(tokenizer.chat_template)
     prompts = [
-        Prompt(text.encode(tokenizer, *_EXAMPLE, question, chat=chat), data=question)
+        Prompt(encode(tokenizer, *_EXAMPLE, question, chat=chat), data=question)
         for question in _QUESTIONS
     ]
     rollouts = job.rollouts(

@@ -17,8 +17,8 @@ import grpc
 
 from rollpool.cli import redis_server
 from rollpool.cli.child import Child, free_port
+from rollpool.common.addresses import split_address
 from rollpool.common.errors import RollpoolError, invalid
-from rollpool.common.metrics import split_listen
 
 ANY_PORT = "127.0.0.1:0"
 # The shortest limit on a Unix socket's path is macOS's.
@@ -137,7 +137,7 @@ def _store_flags(settings: StackSettings) -> list[str]:
 def _telemetry_flags(settings: StackSettings, service: str) -> list[str]:
     listen = ""  # which also overrides the variable, since they cannot share a port
     if settings.metrics_listen:
-        host, port = split_listen(settings.metrics_listen)
+        host, port = split_address("--metrics-listen", settings.metrics_listen)
         listen = f"{host}:{port and port + _SERVICES.index(service)}"
     return [f"--log-format={settings.log_format}", f"--metrics-listen={listen}"]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from rollpool.common.errors import RollpoolError
+from rollpool.common.host import cache_folder
 
 _PROGRAMS = ("redis-server", "valkey-server")
 _PACKAGE = "valkey-server"
@@ -31,7 +31,7 @@ def find_server() -> Path:
     """A server on PATH, else conda-forge's in the user's cache."""
     if found := server_on_path():
         return found
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollpool"
+    cache = cache_folder()
     prefix = cache / "valkey"
     program, complete = prefix / "bin" / _PACKAGE, prefix / ".complete"
     cache.mkdir(parents=True, exist_ok=True)

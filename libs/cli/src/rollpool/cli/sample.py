@@ -13,6 +13,7 @@ from click.core import ParameterSource
 
 from rollpool import Client, WaitTimeout
 from rollpool.cli import text
+from rollpool.cli.tokenizer import encode, load_tokenizer, require_transformers
 from rollpool.client.future import RequestFuture
 from rollpool.client.results import Scores
 from rollpool.common.credentials import Credentials
@@ -74,9 +75,9 @@ def command(
     with Client(pool_manager, **asdict(credentials)) as client:
         job = client.get_job(job_id)
         if words is not None:
-            text.require_transformers("--text")
-            tokenizer = text.load_tokenizer(job.base_model, job.pool().base_commit)
-            prompt = text.encode(tokenizer, words, chat=chat)
+            require_transformers("--text")
+            tokenizer = load_tokenizer(job.base_model, job.pool().base_commit)
+            prompt = encode(tokenizer, words, chat=chat)
         if score:
             top: int = options.pop("top_logprobs")
             scores = _wait(job.score(prompt, top_logprobs=top, wait=False, **options))

@@ -8,13 +8,15 @@ import math
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
 
 from rollpool.cli.drawing import draw
 from rollpool.cli.recording import Recording
-from rollpool.client.pool_managers import PoolManagers, parse_addresses
+from rollpool.cli.snapshot import connected
+from rollpool.client.pool_managers import PoolManagers
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import invalid
 from rollpool.common.service import credential_flags, flag, pool_manager_flag
@@ -68,7 +70,7 @@ def command(
 
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            asyncio.run(_record(recording, pool_manager, credentials, is_done))
+            connected(pool_manager, credentials, partial(_record, recording, is_done))
     finally:
         if drawable := len(recording.shown()) > 1:
             output.write_text(draw(recording), encoding="utf-8")
@@ -78,24 +80,20 @@ def command(
 
 
 async def _record(
-    recording: Recording, address: str, credentials: Credentials, is_done: Callable[[float], bool]
+    recording: Recording, is_done: Callable[[float], bool], pool_managers: PoolManagers
 ) -> None:
-    pool_managers = PoolManagers(parse_addresses(address), credentials)
     stub = pool_managers.stub(timeout_s=_PATIENCE_S, patience_s=_PATIENCE_S)
-    try:
-        asking = pool_pb2.GetJobRequest(job_id=recording.job_id)
-        job = (await stub.GetJob(asking)).job
-        get_pool = pool_pb2.GetPoolRequest(pool_id=job.pool_id)
-        list_revisions = pool_pb2.ListRevisionsRequest(job_id=job.job_id, job_uid=job.uid)
-        click.echo(f"Watching pool {job.pool_id}. Ctrl-C stops and draws.", err=True)
-        while True:
-            pool = (await stub.GetPool(get_pool)).pool
-            listed = await stub.ListRevisions(list_revisions)
-            now_s = time.monotonic()
-            recording.add(now_s, pool, [revision.name for revision in listed.revisions])
-            recorded_s = now_s - recording.frames[0].at_s if recording.frames else 0.0
-            if is_done(recorded_s):
-                return
-            await asyncio.sleep(_READ_EVERY_S)
-    finally:
-        await pool_managers.close()
+    asking = pool_pb2.GetJobRequest(job_id=recording.job_id)
+    job = (await stub.GetJob(asking)).job
+    get_pool = pool_pb2.GetPoolRequest(pool_id=job.pool_id)
+    list_revisions = pool_pb2.ListRevisionsRequest(job_id=job.job_id, job_uid=job.uid)
+    click.echo(f"Watching pool {job.pool_id}. Ctrl-C stops and draws.", err=True)
+    while True:
+        pool = (await stub.GetPool(get_pool)).pool
+        listed = await stub.ListRevisions(list_revisions)
+        now_s = time.monotonic()
+        recording.add(now_s, pool, [revision.name for revision in listed.revisions])
+        recorded_s = now_s - recording.frames[0].at_s if recording.frames else 0.0
+        if is_done(recorded_s):
+            return
+        await asyncio.sleep(_READ_EVERY_S)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from functools import partial
 
 import click
 from rich.console import Console, Group, RenderableType
@@ -12,9 +13,9 @@ from rich.live import Live
 from rich.text import Text
 
 from rollpool.cli import text
-from rollpool.cli.snapshot import take_snapshot
+from rollpool.cli.snapshot import connected, take_snapshot
 from rollpool.cli.status import render
-from rollpool.client.pool_managers import PoolManagers, parse_addresses
+from rollpool.client.pool_managers import PoolManagers
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.common.retries import can_retry
@@ -39,30 +40,28 @@ def command(
     if not console.is_terminal or console.is_dumb_terminal:
         raise invalid("`rollpool top` needs a terminal; `rollpool status` prints the same once")
     with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(_watch(console, pool_manager, credentials, interval_s, job))
+        connected(
+            pool_manager, credentials, partial(_watch, console, pool_manager, interval_s, job)
+        )
 
 
 async def _watch(
-    console: Console, address: str, credentials: Credentials, interval_s: float, job: str | None
+    console: Console, address: str, interval_s: float, job: str | None, pool_managers: PoolManagers
 ) -> None:
-    pool_managers = PoolManagers(parse_addresses(address), credentials)
-    try:
-        snapshot, trouble = await take_snapshot(pool_managers), ""
-        taken = time.strftime("%X")
-        with Live(console=console, screen=True, auto_refresh=False) as live:
-            while True:
-                parts = list(render(snapshot.of_job(job) if job else snapshot))
-                live.update(_screen(console, f"{address} at {taken}", trouble, parts), refresh=True)
-                await asyncio.sleep(interval_s)
-                try:
-                    snapshot, trouble = await take_snapshot(pool_managers, patience_s=0), ""
-                    taken = time.strftime("%X")
-                except RollpoolError as error:
-                    if not can_retry(error):
-                        raise
-                    trouble = error.message
-    finally:
-        await pool_managers.close()
+    snapshot, trouble = await take_snapshot(pool_managers), ""
+    taken = time.strftime("%X")
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        while True:
+            parts = list(render(snapshot.of_job(job) if job else snapshot))
+            live.update(_screen(console, f"{address} at {taken}", trouble, parts), refresh=True)
+            await asyncio.sleep(interval_s)
+            try:
+                snapshot, trouble = await take_snapshot(pool_managers, patience_s=0), ""
+                taken = time.strftime("%X")
+            except RollpoolError as error:
+                if not can_retry(error):
+                    raise
+                trouble = error.message
 
 
 def _screen(console: Console, title: str, trouble: str, parts: list[RenderableType]) -> Group:

@@ -19,10 +19,10 @@ import torch
 
 from rollpool.client.job import Job
 from rollpool.client.results import LogprobsMode, Sequence
-from rollpool.client.rollouts.draws import derive_seed
 from rollpool.client.steps import Gap, checked_tolerance, held_sequences
 from rollpool.client.verify import Verification, evaluating
 from rollpool.common.errors import invalid
+from rollpool.common.seeds import derive_seed
 from rollpool.trl import settings
 from rollpool.trl.weights import PublishCallback, on_every_rank
 
@@ -122,7 +122,7 @@ class Generation:
             self._checked = callback, callback._era
 
     def _check_start(self, gap: Gap) -> None:
-        """The first release's programs ran on quantized and on simulated engines, and still do."""
+        """When lenient, it allows a quantized engine's moderate gap, and any on a simulated one."""
         if not self._lenient:
             gap.check(self._revision, self._tolerance)
             return

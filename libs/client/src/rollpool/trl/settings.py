@@ -51,7 +51,7 @@ _OTHER_SAMPLERS = {
 
 
 def check_trainer(trainer: Any, *, strict: bool) -> None:
-    """If not `strict`, what the first release took is only warned of."""
+    """Refuses a trainer that is not supported. Without `strict`, the milder faults only warn."""
 
     def object_to(message: str) -> None:
         if strict:
@@ -187,8 +187,7 @@ def check_logprobs(
 ) -> None:
     """Keeps from the loss logprobs that would bias it.
 
-    If not `strict`, it turns off what reads them and warns, so that the first release's programs,
-    which had no correction, go on as they did.
+    Without `strict`, it warns and turns off the setting that would read them.
     """
     unlike = ", ".join(unlike_trainer(trainer, options, mode))
     cause = f"with {unlike}, the sampler's {mode} logprobs are not those that the trainer computes"

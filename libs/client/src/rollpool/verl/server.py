@@ -14,10 +14,10 @@ from typing import Any
 
 from rollpool.client.async_client import AsyncClient
 from rollpool.client.job import Job
-from rollpool.client.rollouts.draws import derive_seed
 from rollpool.client.steps import held_sequences, step_name
 from rollpool.client.tokens import TokenIds, token_array
 from rollpool.common.errors import invalid
+from rollpool.common.seeds import derive_seed
 from rollpool.verl.settings import VerlSettings
 
 _CLOSE_TIMEOUT_S = 120.0

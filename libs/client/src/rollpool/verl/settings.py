@@ -91,7 +91,8 @@ _OWN_ENGINE = "is 'rollpool', which serves only the actor; name one of verl's ow
 # Overrides of the model's config that leave what it computes in evaluation as it is.
 _HARMLESS_OVERRIDES = ("attn_implementation", "use_cache", "_token_id", "dropout", "_pdrop")
 
-# Of the options of `create_job`, the first three follow from verl's, and verl holds no devices.
+# The options of `create_job` that a user may give. verl's own settings decide `logprobs`,
+# `max_context` and `routed_experts`, and `colocate` is out because verl takes no hold.
 _JOB_OPTIONS = JobOptions.__optional_keys__ - {
     "logprobs",
     "max_context",

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from rollpool.common.addresses import split_address
 from rollpool.common.errors import invalid
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def serve_metrics(listen: str | None, collect: Collect) -> None:
         return
     import prometheus_client as prometheus
 
-    host, port = split_listen(listen)
+    host, port = split_address("--metrics-listen", listen)
     registry = prometheus.CollectorRegistry()
     registry.register(_Collector(collect))
     prometheus.ProcessCollector(registry=registry)
@@ -48,13 +49,6 @@ def serve_metrics(listen: str | None, collect: Collect) -> None:
     except (OSError, UnicodeError) as error:
         raise invalid(f"cannot serve metrics on {listen}: {error}", "ADDRESS_IN_USE") from None
     log.info("metrics are at http://%s:%d/metrics", host, server.server_port)
-
-
-def split_listen(listen: str) -> tuple[str, int]:
-    host, _, port = listen.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise invalid(f"--metrics-listen must be HOST:PORT, not {listen!r}")
-    return host, int(port)
 
 
 class _Collector:

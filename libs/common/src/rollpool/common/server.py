@@ -15,6 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rollpool.common.access import OPEN, Access, current_caller
+from rollpool.common.addresses import split_address
 from rollpool.common.channels import KEEPALIVE_MS, TRANSPORT_OPTIONS
 from rollpool.common.errors import UNEXPECTED_EXCEPTION, RollpoolError, invalid, to_status
 from rollpool.common.limits import check_known_fields
@@ -64,7 +65,7 @@ class Server:
         max_message_bytes: int | None = None,
     ) -> None:
         """gRPC refuses a message over `max_message_bytes` by its header, and buffers none of it."""
-        host = _host_of("--listen", listen)
+        host, _ = split_address("--listen", listen)
         access.check_listen(host)
         self._access = access
         options = dict(_SERVER_OPTIONS)
@@ -77,7 +78,7 @@ class Server:
         self.bound = f"{host}:{bound_port}"  # `listen`, with the port that a 0 stood for
         self._servers = [self._server]
         if health_listen:
-            _host_of("--health-listen", health_listen)
+            split_address("--health-listen", health_listen)
             options[_RECEIVE_OPTION] = _MAX_HEALTH_MESSAGE_BYTES
             self._servers.append(grpc.aio.server(options=list(options.items())))
             _bind(self._servers[-1], health_listen, OPEN)
@@ -109,13 +110,6 @@ class Server:
         await self._health.enter_graceful_shutdown()
         for server in self._servers:
             await server.stop(grace_s)
-
-
-def _host_of(flag_name: str, address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise invalid(f"{flag_name} must be HOST:PORT, not {address!r}")
-    return host
 
 
 def _bind(server: grpc.aio.Server, listen: str, access: Access) -> int:

@@ -11,6 +11,7 @@ import click
 
 from rollpool.common import service
 from rollpool.common.access import Access
+from rollpool.common.addresses import pool_manager_targets
 from rollpool.common.metrics import serve_metrics
 from rollpool.common.redis_client import open_redis, wait_for_redis
 from rollpool.common.server import health_flag
@@ -50,7 +51,7 @@ async def _serve(
     metrics_listen: str | None,
     access: Access,
 ) -> None:
-    pool_managers = [address.strip() for address in pool_manager.split(",")]
+    pool_managers = pool_manager_targets(pool_manager)
     listener = Listener(listen, access, health_listen)
     address, holder = advertise or listener.address, uuid.uuid4().hex
     redis = open_redis(redis_url, access.credentials)

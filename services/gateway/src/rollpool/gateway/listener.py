@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -15,11 +14,14 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from rollpool.common.access import Access
+from rollpool.common.addresses import split_address
 from rollpool.common.errors import invalid
+from rollpool.common.host import allow_open_files
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+_OPEN_FILES = 65_536
 # Running turns get this long to finish when the gateway stops. An SDK does not retry a stream.
 _DRAIN_S = 10.0
 
@@ -28,14 +30,12 @@ class Listener:
     """Binds when it is made, so that `address` is known before anything is served."""
 
     def __init__(self, listen: str, access: Access, cert: Path | None, key: Path | None) -> None:
-        self.host, _, port = listen.rpartition(":")
-        if not self.host or not port.isdecimal() or int(port) > 65535:
-            raise invalid(f"--listen must be HOST:PORT, not {listen!r}")
+        self.host, port = split_address("--listen", listen)
         access.check_listen(self.host)
         self._tls = _tls(access, cert, key)
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
-            where = self.host.strip("[]"), int(port)
+            where = self.host.strip("[]"), port
             self._socket = socket.create_server(where, family=family, backlog=_BACKLOG)
         except (OSError, TypeError) as error:
             raise invalid(f"cannot listen on {listen}: {error}", "ADDRESS_IN_USE") from None
@@ -56,7 +56,7 @@ class Listener:
 
     @contextlib.asynccontextmanager
     async def serving(self, app: web.Application) -> AsyncIterator[None]:
-        _allow_many_connections()
+        allow_open_files(_OPEN_FILES)
         log.addFilter(_is_ours)
         runner = web.AppRunner(
             app,
@@ -78,12 +78,6 @@ class Listener:
 def _is_ours(record: logging.LogRecord) -> bool:
     """aiohttp's account of a malformed request quotes its lines, which may hold a key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-
-
-def _allow_many_connections() -> None:
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _tls(access: Access, cert: Path | None, key: Path | None) -> ssl.SSLContext | None:

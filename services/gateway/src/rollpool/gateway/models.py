@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from rollpool.common.errors import RollpoolError, unavailable
-from rollpool.common.weights.model_files import fetch_model, list_model
+from rollpool.common.weights.model_files import PASSING_CODES, fetch_model, list_model
 from rollpool.gateway.chat.loading import load_model
 from rollpool.gateway.chat.prompts import ChatModel
 from rollpool.gateway.cluster import Cluster, KnownJob
@@ -18,6 +18,9 @@ from rollpool.internal.v1.weights_pb2_grpc import WeightsServiceStub
 
 if TYPE_CHECKING:
     from rollpool.internal.v1.weights_pb2_grpc import WeightsServiceAsyncStub
+
+# Other jobs' tokenizers wait behind a fetch, so one that stalls must end.
+FETCH_TIMEOUT_S = 60.0
 
 
 class Models:
@@ -58,9 +61,11 @@ class Models:
                 if error.reason == "TOKENIZER_UNAVAILABLE":
                     raise
                 cause = f"the tokenizer of {name!r} could not be fetched: {error.message}"
-                if error.code is not grpc.StatusCode.UNAVAILABLE:
+                if error.code not in PASSING_CODES:
                     code = grpc.StatusCode.FAILED_PRECONDITION
                     raise RollpoolError(code, "TOKENIZER_UNAVAILABLE", cause) from None
+            except TimeoutError:
+                cause = f"the tokenizer of {name!r} did not arrive within {FETCH_TIMEOUT_S:g} s"
         raise unavailable("POOL_MANAGER_UNAVAILABLE", cause)
 
     async def _load_from(
@@ -70,7 +75,8 @@ class Models:
         async with self._loading:
             if not (model := self._loaded(listed.stamp)):
                 with tempfile.TemporaryDirectory(prefix="rollpool-tokenizer-") as folder:
-                    await fetch_model(stub, pool_id, listed, Path(folder))
+                    async with asyncio.timeout(FETCH_TIMEOUT_S):
+                        await fetch_model(stub, pool_id, listed, Path(folder))
                     model = await asyncio.to_thread(load_model, Path(folder))
         return listed.stamp, model
 

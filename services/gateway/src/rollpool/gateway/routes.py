@@ -257,7 +257,7 @@ def _is_retry(http: web.Request) -> bool:
 
 
 def _name(http: web.Request, header: str) -> str:
-    """A header that could be no partition's name is an unknown one."""
+    """The header's value, or "" if it is too long or not printable."""
     text = http.headers.get(header, "")
     return text if text.isprintable() and len(text) <= _MAX_ID_LENGTH else ""
 

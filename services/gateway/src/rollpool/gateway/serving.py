@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rollpool.common import service
 from rollpool.common.access import Access
+from rollpool.common.addresses import pool_manager_targets
 from rollpool.common.metrics import serve_metrics
 from rollpool.common.redis_client import open_redis, wait_for_redis
 from rollpool.common.server import Server
@@ -46,7 +47,7 @@ async def serve(
     metrics_listen: str | None,
     access: Access,
 ) -> None:
-    pool_managers = [address.strip() for address in pool_manager.split(",")]
+    pool_managers = pool_manager_targets(pool_manager)
     listener = Listener(listen, access, http_tls_cert, http_tls_key)
     url = listener.url(advertise)
     server = Server(rpc_listen or f"{listener.host}:0", access, health_listen, _MAX_RPC_BYTES)

@@ -6,12 +6,13 @@ import hashlib
 from collections.abc import Collection, Mapping
 
 from rollpool.common import packed
+from rollpool.common.constraints import KINDS
 from rollpool.common.errors import invalid
 from rollpool.common.limits import Limits, check_known_fields
 from rollpool.gateway.chat.messages import Ask
 from rollpool.v1.sampling_pb2 import SampleRequest, SamplingParams
 
-_CONSTRAINTS = frozenset({"json_schema", "regex", "choices", "grammar"})
+_CONSTRAINTS = frozenset(KINDS)
 _SET_BY_EACH_TURN = ("prompt_token_ids", "request_id", "n", "continued_tokens", "first_acceptance")
 # No API has a place for these in its answer, and the record keeps nothing about a prompt.
 _ABOUT_THE_PROMPT = ("prompt_logprobs", "prompt_top_logprobs", "prompt_logprobs_start")
@@ -64,7 +65,7 @@ def turn_request(
     n: int,
     tags: Mapping[str, str],
 ) -> SampleRequest:
-    """It still needs its id."""
+    """Builds one turn's request. The caller sets its id."""
     request = SampleRequest()
     request.CopyFrom(settings)
     request.params.CopyFrom(params)
@@ -72,9 +73,3 @@ def turn_request(
     request.tags.update({**tags, **settings.tags})
     packed.append(request, prompt)
     return request
-
-
-def turn_seed(root: int, number: int) -> int:
-    """Without it, an agent that asks the same twice would get one sample twice."""
-    digest = hashlib.blake2b(repr((root, number)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "big") >> 1

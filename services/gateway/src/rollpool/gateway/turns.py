@@ -19,6 +19,7 @@ import grpc
 from rollpool.common.errors import RollpoolError, unavailable
 from rollpool.common.packed import TOKEN_BYTES
 from rollpool.common.retries import can_retry
+from rollpool.common.seeds import derive_seed
 from rollpool.common.tasks import Tasks
 from rollpool.gateway import settings
 from rollpool.gateway.apis import Api, ApiAnswer
@@ -108,7 +109,7 @@ class Turns:
             raise
 
     async def note_refusal(self, endpoint: Endpoint, error: RollpoolError) -> None:
-        """Tells the trainer, unless it is one that agents handle."""
+        """Records the error for the trainer, unless agents deal with such errors themselves."""
         if not can_retry(error) and error.reason != "CONTEXT_FULL":
             with contextlib.suppress(RollpoolError):
                 await self._records.note_refusal(endpoint.id, error)
@@ -205,7 +206,8 @@ class Turns:
     ) -> pb.Result:
         request.request_id = request_id(claim.id)
         if call.settings.params.HasField("seed"):
-            request.params.seed = settings.turn_seed(call.settings.params.seed, claim.number)
+            # Otherwise an agent that asks the same twice would get one sample twice.
+            request.params.seed = derive_seed(call.settings.params.seed, claim.number)
         try:
             return await self._sample(call, request)
         except asyncio.CancelledError:

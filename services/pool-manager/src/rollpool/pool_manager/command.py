@@ -17,6 +17,7 @@ from redis.asyncio import Redis
 from rollpool.common.access import Access, is_loopback
 from rollpool.common.config import load_config
 from rollpool.common.errors import invalid
+from rollpool.common.host import cache_folder
 from rollpool.common.limits import MIB
 from rollpool.common.metrics import serve_metrics
 from rollpool.common.redis_client import REDIS_DOWN, open_redis, wait_for_redis
@@ -30,7 +31,7 @@ from rollpool.common.service import (
     run_service,
     telemetry_flags,
 )
-from rollpool.common.weights.bucket import SCHEME
+from rollpool.common.weights.stored import BUCKET_SCHEME
 from rollpool.internal.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rollpool.internal.v1.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from rollpool.pool_manager.collecting import Collector
@@ -210,11 +211,10 @@ def _open_kubernetes(
 
 def _open_store(place: str, cache: Path | None) -> WeightsStore:
     try:
-        if place.startswith(SCHEME):
-            caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            return BucketStore(place, cache or caches / "rollpool")
+        if place.startswith(BUCKET_SCHEME):
+            return BucketStore(place, cache or cache_folder())
         if "://" in place:
-            raise invalid(f"--weights-dir must be a folder or {SCHEME}BUCKET/PREFIX, not {place}")
+            raise invalid(f"--weights-dir must be a folder or s3://BUCKET/PREFIX, not {place}")
         if cache:
             log.warning("--weights-cache is not used, since --weights-dir is a folder")
         return WeightsStore(Path(place))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import gc
 import re
-import resource
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,7 +26,9 @@ from rollpool.agent.vllm.launch import Launcher, choose_engine
 from rollpool.agent.weights.cache import Cache
 from rollpool.agent.weights.sources import PoolManagerSource
 from rollpool.common.access import Access
+from rollpool.common.addresses import pool_manager_targets
 from rollpool.common.errors import invalid
+from rollpool.common.host import allow_open_files
 from rollpool.common.metrics import serve_metrics
 from rollpool.common.server import Server, health_flag
 from rollpool.common.service import (
@@ -150,16 +151,14 @@ async def _serve(
     access: Access,
     metrics_listen: str | None,
 ) -> None:
-    addresses = [each.strip() for each in pool_manager.split(",") if each.strip()]
-    if not addresses:
-        raise invalid("--pool-manager is empty")
+    addresses = pool_manager_targets(pool_manager)
     urls = [_checked_url(url) for url in dict.fromkeys(engine_urls)]
     identity = resources_pb2.Node(
         name=node or socket.gethostname(), labels=dict(map(_split_label, labels))
     )
     slots = [] if urls else find_devices(devices)
     identity.devices.extend(slot.device for slot in slots)
-    _raise_file_limit()
+    allow_open_files(WANTED_OPEN_FILES)
     if log_dir:
         _make_log_dir(log_dir)
     cache = await _open_cache(weights_cache, weights_cache_size)
@@ -241,11 +240,3 @@ def parse_size(text: str) -> int:
         if size_bytes := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
             return size_bytes
     raise invalid(f"--weights-cache-size must be a size such as 500GB or 1TiB, not {text!r}")
-
-
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

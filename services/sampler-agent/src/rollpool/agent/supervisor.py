@@ -24,7 +24,6 @@ from rollpool.agent.core.holdings import Step
 from rollpool.agent.process import EngineProcess
 from rollpool.agent.replica import Replica
 from rollpool.agent.serving import Serving, checked
-from rollpool.agent.threads import in_own_thread
 from rollpool.agent.vllm import folders
 from rollpool.agent.vllm.control import Control, EngineError, EngineGone, EngineSilent
 from rollpool.agent.vllm.generation import Connections
@@ -38,6 +37,7 @@ from rollpool.agent.weights.checks import Check
 from rollpool.agent.weights.supply import Supply
 from rollpool.common.model_config import ConfigJson
 from rollpool.common.retries import RestartDelays
+from rollpool.common.threads import in_own_thread
 from rollpool.internal.v1.work_pb2 import ATTEMPT_END_LOST, ATTEMPT_END_SPOILED
 from rollpool.v1 import resources_pb2 as resources
 

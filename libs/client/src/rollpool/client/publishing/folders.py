@@ -16,11 +16,10 @@ from rollpool.client.publishing.tensors import Block, Values
 from rollpool.common.errors import RollpoolError, invalid
 from rollpool.common.weights.folder import SETTINGS_FILES, Folder, folder_stamp
 from rollpool.common.weights.refusal import broken
-from rollpool.common.weights.stored import ADAPTER_CONFIG, MODEL_CONFIG
+from rollpool.common.weights.stored import ADAPTER_CONFIG, MODEL_CONFIG, STORE_MARK
 from rollpool.common.weights.tensor_file import DamagedWeights, TensorFile
 
 # Every weights store has this file at its top.
-_STORE_MARK = "FORMAT"
 # No folder has this stamp.
 _NO_STAMP = "unreadable"
 
@@ -78,7 +77,7 @@ class OwnFolder:
 
     def check_movable(self, base_model: str) -> None:
         path = self._folder.path
-        if path == Path(os.path.realpath(base_model)) or (path.parent / _STORE_MARK).exists():
+        if path == Path(os.path.realpath(base_model)) or (path.parent / STORE_MARK).exists():
             raise invalid(
                 f"{path} is the base model or a folder of a weights store; publish it without move",
                 "FOLDER_IN_USE",

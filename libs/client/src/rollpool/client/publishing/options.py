@@ -12,6 +12,7 @@ import psutil
 
 from rollpool.client.options import Folder, absolute, check_names
 from rollpool.common.errors import invalid
+from rollpool.common.weights.stored import BUCKET_SCHEME
 
 # A folder, a torch module, or a mapping or an iterable of (name, tensor).
 Weights: TypeAlias = Any
@@ -60,7 +61,9 @@ def given_weights(**given: Weights) -> Weights:
 
 
 def folder_of(weights: Weights) -> str | None:
-    if isinstance(weights, str) and weights.startswith("s3://"):  # weights in the store's bucket
+    if isinstance(weights, str) and weights.startswith(
+        BUCKET_SCHEME
+    ):  # weights in the store's bucket
         return weights
     return absolute(weights) if isinstance(weights, str | os.PathLike) else None
 

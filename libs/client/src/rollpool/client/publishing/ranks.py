@@ -115,5 +115,5 @@ def for_others(error: BaseException) -> RollpoolError:
     if isinstance(error, RollpoolError):
         return error
     rank = sys.modules["torch.distributed"].get_rank()
-    message = f"the publish failed on rank {rank}: {error!r}"
+    message = f"rank {rank} failed: {error!r}"
     return RollpoolError(grpc.StatusCode.ABORTED, "RANK_FAILED", message)

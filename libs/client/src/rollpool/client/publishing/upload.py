@@ -27,7 +27,8 @@ from rollpool.v1 import uploads_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# Beginning again rides out an outage by itself, so these are breaks that got no further.
+# An upload is given up after this many breaks with no new part received. An outage does not count,
+# because BeginUpload waits it out.
 _MAX_FRUITLESS_BREAKS = 8
 _CANCEL_S = 2.0
 # What a tensor's header is taken to add to a message.
@@ -138,11 +139,10 @@ class _Stream:
 
     async def write(self, pool_managers: PoolManagers) -> None:
         self.open = True
-        messages: Any = self
         try:
-            await pool_managers.call("WriteUpload", messages, timeout_s=LONG_CALL_S, patience_s=0)
+            await pool_managers.stub(timeout_s=LONG_CALL_S, patience_s=0).WriteUpload(aiter(self))
         except RollpoolError:
-            if not self._failure:  # which is the cause, if it left the stream without a message
+            if not self._failure:  # a failure to pack is the real cause, and is raised below
                 raise
         if self._failure:
             raise self._failure

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -105,12 +104,6 @@ class Draw:
         assert len(scores) == len(turns), "a group is whole"
         rewards = [score[TOTAL] for score in scores]
         return Group(self.prompt, self.number, turns, rewards, [dict(score) for score in scores])
-
-
-def derive_seed(root: int, *path: int) -> int:
-    """A seed for a draw, member and turn. Hashed, so neighbouring paths share no samples."""
-    digest = hashlib.blake2b(repr((root, *path)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "big") >> 1
 
 
 def _join(head: Sequence, tail: Sequence) -> Sequence:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rollpool.client.results import read_result
 from rollpool.client.rollouts.groups import Turn, episode_turn, prompt_array
-from rollpool.client.rollouts.tasks import spawn
+from rollpool.client.rollouts.tasks import on_loop, spawn
 from rollpool.client.rollouts.transcripts import Transcript
 from rollpool.common import errors
 from rollpool.common.errors import RollpoolError
@@ -80,7 +80,7 @@ class AsyncEndpoint:
     async def _on_client_loop(self, work: Coroutine[Any, Any, T]) -> T:
         if asyncio.get_running_loop() is self._client_loop:
             return await work
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._client_loop))
+        return await on_loop(self._client_loop, work)
 
     async def _record(self) -> EndpointRecord:
         if self._closing is None:
@@ -102,7 +102,7 @@ class AsyncEndpoint:
         return read_record(await self._gateways.ListTurns(request))
 
     async def _read_and_close(self) -> EndpointRecord | RollpoolError:
-        """One that has ended with its job needs no closing, and only its turns are an error."""
+        """If it has ended with its job, gives the error: `close` then works, and `turns` raises."""
         try:
             record = await self._read()
         except RollpoolError as error:

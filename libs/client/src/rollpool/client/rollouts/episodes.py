@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rollpool.client.options import SampleOptions
 from rollpool.client.results import Sequence
 from rollpool.client.rollouts.endpoint import AsyncEndpoint
+from rollpool.client.rollouts.tasks import on_loop
 from rollpool.client.tokens import TokenIds, token_bytes
 from rollpool.common.errors import invalid
 from rollpool.common.packed import TOKEN_DTYPE
@@ -31,7 +32,7 @@ class EpisodeContext:
         revision: str,
         session_id: str,
         take_turn: TakeTurn,
-        open_endpoint: OpenEndpoint | None = None,
+        open_endpoint: OpenEndpoint,
     ) -> None:
         self.member = member  # its place in the group
         self.revision = revision
@@ -51,7 +52,7 @@ class EpisodeContext:
         token_ids = np.frombuffer(token_bytes(prompt, "prompt"), TOKEN_DTYPE)
         turn = self._take_turn(token_ids, self._turns, dict(options))
         self._turns += 1
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(turn, self._client_loop))
+        return await on_loop(self._client_loop, turn)
 
     async def endpoint(self, **options: Unpack[SampleOptions]) -> AsyncEndpoint:
         """A base URL and a key for an agent. It closes with the episode, whose turns it adds to.
@@ -59,12 +60,9 @@ class EpisodeContext:
         `options` override those of the rollouts, and both win over the agent's.
         """
         _check(options, "an episode's endpoint")
-        assert self._open_endpoint
         opening = self._open_endpoint(self._turns, dict(options))
         self._turns += 1
-        return await asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(opening, self._client_loop)
-        )
+        return await on_loop(self._client_loop, opening)
 
 
 def _check(options: SampleOptions, what: str) -> None:

@@ -26,7 +26,7 @@ class Functions:
         executor = settings.reward_executor
         self._executor = UserExecutor(executor) if executor else None
         self._processes = None
-        if settings.reward_processes:  # the default concurrency, and its upper limit
+        if settings.reward_processes:  # then reward_concurrency is the number of processes
             self._processes = RewardProcesses(name, self._function, settings.reward_concurrency)
 
     async def reward(self, prompt: Prompt, sequence: Sequence) -> Score:

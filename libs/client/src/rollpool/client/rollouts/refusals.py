@@ -17,7 +17,10 @@ from rollpool.common.errors import RollpoolError
 def blames_options(
     error: RollpoolError, arguments: Mapping[str, Any], options: Mapping[str, Any]
 ) -> bool:
-    """Whether every prompt would get it. What a turn has set for itself is its own fault."""
+    """Whether the refusal names only options that all requests share, so that all would get it.
+
+    An option that a turn has overridden does not count.
+    """
     return error.reason == "INVALID_ARGUMENT" and all(
         options.get(name) is not None and arguments.get(name) is options[name]
         for name in error.metadata.get("fields", "").split(",")

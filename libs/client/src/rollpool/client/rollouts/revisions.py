@@ -24,7 +24,7 @@ LOOKUP_TIMEOUT_S = 5.0
 
 
 class Revisions:
-    """One rollout's. `begin` comes first."""
+    """Tracks the job's revisions for one rollout. Call `begin` before any other method."""
 
     def __init__(self, job: Sampler, account: Account) -> None:
         self.on_listing: Callable[[Listing], None] = lambda listing: None

@@ -41,3 +41,8 @@ async def ended(future: Future[Any], timeout_s: float | None) -> bool:
         async with asyncio.timeout(timeout_s):
             await done.wait()
     return future.done()
+
+
+async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Runs `work` on `loop`, for a caller that may be on another."""
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

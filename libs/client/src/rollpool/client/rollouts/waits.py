@@ -22,7 +22,7 @@ REPEAT_S = 60.0
 
 
 class Waits:
-    """One batch's. Whatever it waits for is entered here while it lasts."""
+    """Records what one batch is waiting for, for as long as each wait lasts."""
 
     def __init__(self, job: Sampler) -> None:
         self.for_data = False

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollpool.client.results import Sequence
-from rollpool.client.rollouts.draws import KEPT, Draw, Verdict, default_verdict, derive_seed
+from rollpool.client.rollouts.draws import KEPT, Draw, Verdict, default_verdict
 from rollpool.client.rollouts.endpoint import AsyncEndpoint
 from rollpool.client.rollouts.episode_endpoints import EpisodeEndpoints
 from rollpool.client.rollouts.episodes import EpisodeContext
@@ -26,6 +26,7 @@ from rollpool.client.rollouts.tasks import spawn
 from rollpool.client.rollouts.transcripts import Transcript
 from rollpool.client.rollouts.waits import Waits
 from rollpool.common.errors import RollpoolError
+from rollpool.common.seeds import derive_seed
 
 
 class Work:

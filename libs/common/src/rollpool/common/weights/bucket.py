@@ -13,8 +13,8 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from rollpool.common.errors import invalid
+from rollpool.common.weights.stored import BUCKET_SCHEME
 
-SCHEME = "s3://"
 # S3 takes 10,000 parts, of at least 5 MiB each.
 MIN_PART_BYTES = 8 << 20
 MAX_PARTS = 9000
@@ -32,8 +32,8 @@ class ObjectBucket:
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
-        name, _, prefix = self.location.removeprefix(SCHEME).partition("/")
-        if not url.startswith(SCHEME) or not name or url == SCHEME:
+        name, _, prefix = self.location.removeprefix(BUCKET_SCHEME).partition("/")
+        if not url.startswith(BUCKET_SCHEME) or not name or url == BUCKET_SCHEME:
             raise invalid(f"{url!r} is not of the form s3://BUCKET/PREFIX")
         try:
             self._store = S3Store(

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
 # The pool-manager may first have to fetch a tokenizer from the Hub.
 LIST_TIMEOUT_S = 120.0
+# After these the same call may work.
+PASSING_CODES = (
+    *(grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED),
+    *(grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN),  # a stream that breaks may end so
+)
 
 
 async def list_model(
@@ -33,7 +38,7 @@ async def fetch_model(
 ) -> None:
     """Writes the files into `folder`, which is for this listing's stamp alone.
 
-    After a RollpoolError that is UNAVAILABLE, the same call goes on from where it broke.
+    After a RollpoolError with one of PASSING_CODES, the same call goes on from where it broke.
     """
     for file in listed.files:
         path = folder / file.name

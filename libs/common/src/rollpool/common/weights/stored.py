@@ -17,6 +17,9 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_CONFIG = "config.json"
 MODEL_WEIGHTS = "model.safetensors"
 MODEL_INDEX = "model.safetensors.index.json"
+# The file at the top of a store, which holds the version of its format.
+STORE_MARK = "FORMAT"
+BUCKET_SCHEME = "s3://"
 
 
 class _Index(msgspec.Struct):

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from rollpool.common.constraints import KINDS
 from rollpool.common.errors import invalid
 from rollpool.gateway.chat.formats import BARE, CallFormat, Tools
 from rollpool.gateway.chat.messages import Ask
@@ -19,7 +20,6 @@ from rollpool.gateway.chat.vocabulary import Vocabulary, unmarked
 from rollpool.v1.sampling_pb2 import SamplingParams
 
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
-_CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 
 def steer(
@@ -32,7 +32,7 @@ def steer(
         if ask.tool_choice != "none" and (ask.only_tools is None or tool["name"] in ask.only_tools)
     }
     calls = traits.calls if tools else None
-    constraint = next((f.name for f, _ in params.ListFields() if f.name in _CONSTRAINTS), "")
+    constraint = next((f.name for f, _ in params.ListFields() if f.name in KINDS), "")
     if calls and constraint not in ("", "json_schema"):
         message = f"A {constraint} constraint leaves no way to call tools; use a JSON schema"
         raise invalid(message, "NOT_SUPPORTED", fields="tools")

@@ -6,9 +6,8 @@ and the shards with tensors that a checkpoint leaves out.
 
 import functools
 import os
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from rollpool.common.errors import RollpoolError
 from rollpool.common.model_config import ConfigJson
 from rollpool.common.routed_experts import row_bytes
+from rollpool.common.threads import start_thread
 from rollpool.common.weights.folder import Folder, Guard
 from rollpool.common.weights.stored import MODEL_CONFIG, MODEL_INDEX, MODEL_WEIGHTS, shard_names
 from rollpool.common.weights.tensor_file import TensorFile, TensorType
@@ -226,18 +226,8 @@ def _download(name: str, commit: str, files: Collection[str]) -> Path:
 
 def _within(timeout_s: float, call: Callable[[], _T]) -> _T:
     """The Hub client retries, and the environment overrides its timeouts, so it gets a thread."""
-    future: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    thread = threading.Thread(target=run, name="hub", daemon=True)
-    thread.start()
-    thread.join(timeout_s)
-    if not future.done():
+    future = start_thread(call)
+    if not wait([future], timeout_s).done:
         raise TimeoutError(f"the Hub did not answer within {timeout_s:g} s.")
     return future.result()
 

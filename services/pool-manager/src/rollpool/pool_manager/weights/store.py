@@ -34,7 +34,7 @@ from rollpool.common.weights.manifest import (
     difference_key,
     manifest_key,
 )
-from rollpool.common.weights.stored import OpenWeights, open_weights
+from rollpool.common.weights.stored import STORE_MARK, OpenWeights, open_weights
 from rollpool.common.weights.tensor_file import DamagedWeights
 from rollpool.pool_manager.weights import chains
 from rollpool.pool_manager.weights.base_model import BaseModel
@@ -286,9 +286,9 @@ class WeightsStore:
 
     def _check_format(self) -> None:
         try:
-            found = read_object(self.objects, "FORMAT").decode(errors="replace").strip()
+            found = read_object(self.objects, STORE_MARK).decode(errors="replace").strip()
         except FileNotFoundError:
-            put(self.objects, "FORMAT", f"{self.format_version}\n".encode())
+            put(self.objects, STORE_MARK, f"{self.format_version}\n".encode())
             return
         if found != self.format_version:
             raise RollpoolError(

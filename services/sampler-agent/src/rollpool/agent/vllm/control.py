@@ -165,11 +165,17 @@ class Control:
                 method, self.url + route, json=body, timeout=timeout_s
             )
         except httpx.ConnectError as error:
-            if "SSL" in str(error):
+            if _is_from_tls(error):
                 raise EngineError(f"TLS to the engine failed; see --tls-ca: {error}") from None
             raise EngineGone("the engine takes no connections") from None
         except httpx.HTTPError as error:
             raise EngineSilent(f"no answer to {route} ({type(error).__name__})") from None
+
+
+def _is_from_tls(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _field(response: httpx.Response, key: str) -> Any:

@@ -9,22 +9,26 @@ import os
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 import xxhash
+from rich.filesize import decimal
 
-from rollpool.agent.core.eviction import NoRoom, shown
+from rollpool.agent.core.eviction import NoRoom
 from rollpool.agent.core.health import EngineLost
-from rollpool.agent.threads import in_own_thread
 from rollpool.agent.weights.cache import MODEL_PREFIX, Cache
 from rollpool.agent.weights.checks import NO_FOLDER, Check, Checks, as_it_is
 from rollpool.agent.weights.sources import RETRY_DELAY_S, PoolManagerSource
 from rollpool.common.errors import RollpoolError
-from rollpool.common.weights.model_files import fetch_model, list_model
+from rollpool.common.threads import in_own_thread
+from rollpool.common.weights.model_files import PASSING_CODES, fetch_model, list_model
 from rollpool.common.weights.stored import MODEL_CONFIG, DamagedWeights
 from rollpool.internal.v1.control_pb2 import Assignment
 from rollpool.internal.v1.weights_pb2 import ListModelFilesResponse
+
+if TYPE_CHECKING:
+    from rollpool.internal.v1.weights_pb2_grpc import WeightsServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +36,6 @@ log = logging.getLogger(__name__)
 CHECKSUM_FILE = ".rollpool-checksum"
 
 _UNKNOWN = grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED
-_PASSING = (
-    *(grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED),
-    *(grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN),  # a stream that breaks may end so
-)
 _T = TypeVar("_T")
 
 
@@ -104,22 +104,25 @@ class BaseModels:
                 (draft / CHECKSUM_FILE).write_bytes(await in_own_thread(_checksum, listed, draft))
         except (RollpoolError, NoRoom, OSError) as error:
             return NO_FOLDER.failed(str(error))
-        log.info("fetched a base model of %s", shown(size_bytes))
+        log.info("fetched a base model of %s", decimal(size_bytes))
         self.fetched_bytes += size_bytes
         folder = self._cache.folder(name)
         assert folder
         return as_it_is(folder)
 
     async def _patiently(
-        self, pool_id: str, call: Callable[[Any], Awaitable[_T]], size_bytes: int = 0
+        self,
+        pool_id: str,
+        call: Callable[[WeightsServiceAsyncStub], Awaitable[_T]],
+        size_bytes: int = 0,
     ) -> _T:
         try:
             while True:
-                self._progress[pool_id] = f"fetching {shown(size_bytes)}" if size_bytes else ""
+                self._progress[pool_id] = f"fetching {decimal(size_bytes)}" if size_bytes else ""
                 try:
                     return await call(self._pool_managers.stub)
                 except RollpoolError as error:
-                    if error.code not in _PASSING or pool_id not in self._copies:
+                    if error.code not in PASSING_CODES or pool_id not in self._copies:
                         raise
                     self._progress[pool_id] = f"the pool-manager is away ({error.message})"
                 await asyncio.sleep(RETRY_DELAY_S)

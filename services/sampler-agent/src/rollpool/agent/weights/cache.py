@@ -20,8 +20,10 @@ from pathlib import Path
 from typing import IO
 
 from rollpool.agent.core import eviction
-from rollpool.agent.threads import in_own_thread
 from rollpool.agent.weights.checks import Check, inspect
+from rollpool.common.host import cache_folder
+from rollpool.common.threads import in_own_thread
+from rollpool.common.weights.stored import STORE_MARK
 
 log = logging.getLogger(__name__)
 
@@ -125,9 +127,8 @@ class Cache:
         if self._chosen:
             lock = _hold(self._root)
         else:
-            home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
             for number in itertools.count():  # a machine may run several agents
-                self._root = home / "rollpool" / f"agent-{number}"
+                self._root = cache_folder() / f"agent-{number}"
                 with suppress(BlockingIOError):
                     lock = _hold(self._root)
                     break
@@ -139,7 +140,7 @@ class Cache:
 
 
 def _hold(root: Path) -> IO[str]:
-    if (root / "FORMAT").exists():
+    if (root / STORE_MARK).exists():
         raise OSError("it is a weights store, whose folders the cache would remove")
     root.mkdir(parents=True, exist_ok=True)
     lock = (root / _LOCK).open("a")

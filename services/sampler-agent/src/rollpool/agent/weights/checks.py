@@ -10,6 +10,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from rollpool.common.weights.stored import DamagedWeights
@@ -109,8 +110,8 @@ class Checks:
         task = asyncio.create_task(_contained(find))
         task.add_done_callback(lambda _: self._on_done(name))
         self._tasks[name] = origin, task
-        oldest, (_, its_task) = next(iter(self._tasks.items()))
-        if len(self._tasks) > MAX_REMEMBERED and its_task.done():
+        done = (each for each, (_, its_task) in self._tasks.items() if its_task.done())
+        for oldest in list(islice(done, max(len(self._tasks) - MAX_REMEMBERED, 0))):
             del self._tasks[oldest]
 
 

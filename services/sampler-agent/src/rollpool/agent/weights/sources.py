@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import grpc
+from rich.filesize import decimal
 
-from rollpool.agent.core.eviction import shown
 from rollpool.common.channels import open_channel
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import from_rpc
 from rollpool.common.weights.fetching import Source
-from rollpool.common.weights.stored import DamagedWeights
+from rollpool.common.weights.stored import BUCKET_SCHEME, DamagedWeights
 from rollpool.internal.v1.weights_pb2 import ReadObjectRequest
 from rollpool.internal.v1.weights_pb2_grpc import WeightsServiceStub
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_DELAY_S = 0.5
-BUCKET_SCHEME = "s3://"
 
 
 class NotOffered(Exception):
@@ -96,7 +95,7 @@ class Transfer:
     def progress(self) -> str:
         if self._outage:
             return f"the store is away ({self._outage})"
-        return f"{shown(self.read_bytes)} fetched"
+        return f"{decimal(self.read_bytes)} fetched"
 
     @property
     def cost_s(self) -> float:

@@ -16,22 +16,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from rich.filesize import decimal
 
-from rollpool.agent.core.eviction import NoRoom, shown
-from rollpool.agent.threads import in_own_thread
+from rollpool.agent.core.eviction import NoRoom
 from rollpool.agent.weights.base_models import BaseModels
 from rollpool.agent.weights.cache import Cache
 from rollpool.agent.weights.checks import NO_FOLDER, Check, Checks, as_it_is, inspect
 from rollpool.agent.weights.sources import (
-    BUCKET_SCHEME,
     Abandoned,
     NotOffered,
     PoolManagerSource,
     Transfer,
 )
+from rollpool.common.threads import in_own_thread
 from rollpool.common.weights import fetching
 from rollpool.common.weights.manifest import DIGEST, check_folder, decode_manifest, manifest_key
-from rollpool.common.weights.stored import DamagedWeights, verify
+from rollpool.common.weights.stored import BUCKET_SCHEME, STORE_MARK, DamagedWeights, verify
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Supply:
         for digest, transfer in self._transfers.items():
             transfer.wanted = digest in needed or digest in self._expected
         for digest, path in self._expected.items():
-            # One at a time, so that each can be a difference from the one before.
+            # Not during a fetch, since these weights may be a difference from those.
             if digest not in self._checks and not self._transfers:
                 self._checks.begin(digest, path, partial(self._find, digest, path))
 
@@ -167,8 +167,8 @@ class Supply:
             "fetched weights %s in %.1f s: %s for %s, as %s%d differences",
             digest[:12],
             time.monotonic() - began_s,
-            shown(fetched.fetched_bytes),
-            shown(manifest.size_bytes),
+            decimal(fetched.fetched_bytes),
+            decimal(manifest.size_bytes),
             "whole weights and " * fetched.whole,
             fetched.differences,
         )
@@ -188,7 +188,9 @@ def _check_in_place(folder: Path, digest: str) -> Check:
 
     # Unlike Path's methods, these never raise.
     exists, give_up_s = os.path.exists, time.monotonic() + MOUNT_WAIT_S
-    while exists(folder.parent / "FORMAT") and not exists(folder) and time.monotonic() < give_up_s:
+    while (
+        exists(folder.parent / STORE_MARK) and not exists(folder) and time.monotonic() < give_up_s
+    ):
         time.sleep(MOUNT_POLL_S)
     return inspect(folder, prove)
 

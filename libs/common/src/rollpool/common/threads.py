@@ -18,6 +18,10 @@ _T = TypeVar("_T")
 def in_own_thread(
     call: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs
 ) -> asyncio.Future[_T]:
+    return asyncio.wrap_future(start_thread(call, *args, **kwargs))
+
+
+def start_thread(call: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
     future: Future[_T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -28,4 +32,4 @@ def in_own_thread(
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+    return future
