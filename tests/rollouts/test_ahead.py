@@ -207,6 +207,17 @@ def test_a_rewind_between_batches_takes_its_tokens_out_of_the_next(job):
     assert (places(batch), set(true_ages(batch, 1, {1: 9}))) == ([2, 3], {0})
 
 
+def test_a_rewind_that_no_batch_saw_adds_nothing_to_the_age_of_older_tokens(job):
+    publish(job, 0)
+    rollouts = job.rollouts(numbered(), n=2, reward=by_index)
+    for step in 1, 2:
+        publish(job, step)
+    job.rewind("s0")
+    publish(job, 1, seed=9)
+    assert [(each.number, each.skipped_numbers) for each in job.revisions()][1:] == [(1, 0), (4, 2)]
+    assert rollouts.next_batch(2, revision="s0").staleness == {"s0": 1}
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_publish_under_way_counts_and_work_that_needs_it_waits(job, monkeypatch, fails):
     def reward(prompt, sequence):

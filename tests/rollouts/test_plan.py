@@ -41,8 +41,8 @@ class Run:
     def look(self):
         numbers = dict(list(self.revisions.items())[-4:])
         self.account.observe(numbers.values(), self.resumes)
-        self.account.name(numbers)
-        listing = Listing(numbers, tuple(self.coming), self.resumes, self.resumes, self.last_number)
+        self.account.name(numbers, {n: n - self.steps[name] for name, n in numbers.items()})
+        listing = Listing(numbers, tuple(self.coming), self.resumes, self.resumes)
         if self.plan:
             self.plan.see(listing)
         return listing
@@ -243,6 +243,25 @@ def test_ages_leave_out_the_revisions_that_a_resume_removed(publishes):
     steps(run, 3)
     run.crash(saved)
     assert steps(run, 5, publishes) == [publishes * age for age in (0, 1, 2, 2, 2)]
+
+
+@pytest.mark.parametrize("reloads", [False, True], ids=["the same trainer", "through its state"])
+def test_carried_tokens_age_by_one_at_the_first_publish_after_a_resume(reloads):
+    run = Run(0, 0, 2, keep_rate=0.5, partial=True, max_staleness=1, refill=3)
+    steps(run, 1)
+    saved = run.checkpoint()
+    steps(run, 3)
+    run.crash(saved)
+    run.next_batch()
+    run.publish()
+    if reloads:
+        loaded = state.parse(json.loads(run.checkpoint()[0]))
+        prompts = {draw.number: Prompt([1], draw.number) for draw in loaded.draws}
+        run.account = state.restore(loaded, run.new_account(), "terms", prompts)
+        assert run.account.skipped[run.revisions["s1"]] == 0
+    true, said = run.ages(run.next_batch())
+    assert said == true
+    assert max(true) == 1
 
 
 def test_a_publish_that_fails_holds_up_no_batch():

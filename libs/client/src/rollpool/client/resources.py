@@ -23,6 +23,8 @@ class Revision:
     copy_s: float = field(default=0.0, compare=False)  # known only to the call that published it
     send_s: float = field(default=0.0, compare=False)
     store_s: float = field(default=0.0, compare=False)
+    # The numbers below its own that rewinds and resumes had skipped when it was published.
+    skipped_numbers: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,7 @@ def read_revision(message: resources_pb2.Revision) -> Revision:
         message.difference_bytes,
         send_s=message.send_s,
         store_s=message.store_s,
+        skipped_numbers=message.skipped_numbers,
     )
 
 

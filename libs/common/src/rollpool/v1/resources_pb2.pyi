@@ -170,7 +170,6 @@ class Job(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     RESUMES_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
-    LAST_REVISION_NUMBER_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """The name that the trainer chose."""
     uid: _builtins.str
@@ -213,8 +212,6 @@ class Job(_message.Message):
     """How many times it has been resumed. Each also counts as a rewind."""
     routed_experts: _builtins.bool
     """Whether its sequences say which experts their tokens were routed to."""
-    last_revision_number: _builtins.int
-    """The highest number that it has given a revision. A rewind frees names, and no numbers."""
     @_builtins.property
     def colocate(self) -> Global___Colocation:
         """The devices that it shares with its trainer, if any."""
@@ -254,11 +251,10 @@ class Job(_message.Message):
         owner: _builtins.str = ...,
         resumes: _builtins.int = ...,
         routed_experts: _builtins.bool = ...,
-        last_revision_number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["colocate", b"colocate", "create_time", b"create_time", "expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "colocate", b"colocate", "create_time", b"create_time", "decode_replicas", b"decode_replicas", "expire_time", b"expire_time", "gpus_per_replica", b"gpus_per_replica", "job_id", b"job_id", "keep_revisions", b"keep_revisions", "last_revision_number", b"last_revision_number", "latest_revision", b"latest_revision", "lease_s", b"lease_s", "logprobs", b"logprobs", "max_context", b"max_context", "max_lora_rank", b"max_lora_rank", "mix_gpu_products", b"mix_gpu_products", "owner", b"owner", "pending_requests", b"pending_requests", "pool_id", b"pool_id", "prefill_replicas", b"prefill_replicas", "resumes", b"resumes", "rewinds", b"rewinds", "routed_experts", b"routed_experts", "sampler_replicas", b"sampler_replicas", "tuning", b"tuning", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "colocate", b"colocate", "create_time", b"create_time", "decode_replicas", b"decode_replicas", "expire_time", b"expire_time", "gpus_per_replica", b"gpus_per_replica", "job_id", b"job_id", "keep_revisions", b"keep_revisions", "latest_revision", b"latest_revision", "lease_s", b"lease_s", "logprobs", b"logprobs", "max_context", b"max_context", "max_lora_rank", b"max_lora_rank", "mix_gpu_products", b"mix_gpu_products", "owner", b"owner", "pending_requests", b"pending_requests", "pool_id", b"pool_id", "prefill_replicas", b"prefill_replicas", "resumes", b"resumes", "rewinds", b"rewinds", "routed_experts", b"routed_experts", "sampler_replicas", b"sampler_replicas", "tuning", b"tuning", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -308,6 +304,7 @@ class Revision(_message.Message):
     DIFFERENCE_BYTES_FIELD_NUMBER: _builtins.int
     SEND_S_FIELD_NUMBER: _builtins.int
     STORE_S_FIELD_NUMBER: _builtins.int
+    SKIPPED_NUMBERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the trainer chose."""
     number: _builtins.int
@@ -326,6 +323,10 @@ class Revision(_message.Message):
     """From the start of its upload to the last part."""
     store_s: _builtins.float
     """How long it took to rebuild, check and store it."""
+    skipped_numbers: _builtins.int
+    """How many lower numbers rewinds and resumes had skipped when it was published. With this taken
+    from each, two revisions' numbers differ by the publishes that led from one to the other.
+    """
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When it was published."""
@@ -343,10 +344,11 @@ class Revision(_message.Message):
         difference_bytes: _builtins.int = ...,
         send_s: _builtins.float = ...,
         store_s: _builtins.float = ...,
+        skipped_numbers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "difference_bytes", b"difference_bytes", "digest", b"digest", "keep", b"keep", "name", b"name", "number", b"number", "send_s", b"send_s", "sent_bytes", b"sent_bytes", "size_bytes", b"size_bytes", "store_s", b"store_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "difference_bytes", b"difference_bytes", "digest", b"digest", "keep", b"keep", "name", b"name", "number", b"number", "send_s", b"send_s", "sent_bytes", b"sent_bytes", "size_bytes", b"size_bytes", "skipped_numbers", b"skipped_numbers", "store_s", b"store_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

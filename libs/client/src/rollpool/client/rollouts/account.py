@@ -33,6 +33,7 @@ class Account:
     lineage: set[int] = field(default_factory=set)
     rewinds: int | None = None  # the job's count of them at that time, if known
     numbers: dict[str, int] = field(default_factory=dict)  # of the revisions that spans may name
+    skipped: dict[int, int] = field(default_factory=dict)  # by number, their `skipped_numbers`
     resumes: int = 0  # the job's count of them when the open draws' tokens were made
     history: GroupHistory = field(default_factory=GroupHistory)
     # Since the last report:
@@ -52,7 +53,8 @@ class Account:
         is the trainer's knowledge alone.
         """
         bound = self.max_staleness if max_staleness is None else max_staleness
-        usable = {n for n in self.lineage if 0 <= revision - n <= bound}
+        oldest = self.step(revision) - bound
+        usable = {n for n in self.lineage if n <= revision and self.step(n) >= oldest}
         if resumes is not None and resumes != self.resumes:
             usable, self.resumes = set(), resumes
         for draw in self.open.values():
@@ -71,10 +73,21 @@ class Account:
         self.lineage = set(listed) | (self.lineage & needed if no_rewind else set())
         self.rewinds = rewinds
 
-    def name(self, listed: Mapping[str, int]) -> None:
+    def name(self, listed: Mapping[str, int], skipped: Mapping[int, int]) -> None:
         """Takes in the listed revisions' numbers. A retired one stays while a draw may need it."""
         needed = min((d.oldest for d in self.open.values() if d.made_by), default=math.inf)
         self.numbers = {name: n for name, n in self.numbers.items() if n >= needed} | dict(listed)
+        self.skipped = {n: by for n, by in self.skipped.items() if n >= needed} | dict(skipped)
+
+    def step(self, number: int) -> int:
+        """How many publishes led to a revision. Ages count these, since a rewind skips numbers.
+
+        One that was never listed goes by the next that was, so it can only seem too old.
+        """
+        known = number
+        if known not in self.skipped:
+            known = min((n for n in self.skipped if n > number), default=number)
+        return number - self.skipped.get(known, 0)
 
     def draw(self, prompt: Prompt) -> Draw:
         draw = Draw(self.position, prompt, [Member() for _ in range(self.n)])
@@ -151,6 +164,7 @@ class Account:
             open=before.open | self.open,
             lineage=self.lineage | (before.lineage if before.rewinds == self.rewinds else set()),
             numbers=before.numbers | self.numbers,
+            skipped=before.skipped | self.skipped,
             history=before.history,
             resumed=before.resumed,
             resumed_tokens=before.resumed_tokens,

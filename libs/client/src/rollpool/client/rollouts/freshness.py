@@ -2,30 +2,27 @@
 
 A batch may use any revision from the one that was newest when the trainer asked for the batch
 `ahead` before it. With one publish for each batch, that is `ahead` revisions. Ages are counted in
-steps: a revision's number, less the numbers that an earlier rewind used up.
+steps, which `Account.step` gives.
 """
 
 from __future__ import annotations
-
-from collections.abc import Collection
 
 
 class Freshness:
     """One loop's. Batches are numbered from 0, and `ask` comes before each."""
 
-    def __init__(self, ahead: int, max_staleness: int | None, newest: int, skipped: int) -> None:
+    def __init__(self, ahead: int, max_staleness: int | None, newest: int) -> None:
         self.ahead = ahead
         self._max_staleness = max_staleness  # if given, it is the bound instead
         self._start = newest
-        self._skipped = skipped  # the numbers between `_start` and the next publish
         self._published = newest  # the step of the newest revision that can be sampled from
         self._trained = newest  # the same, counting the publishes that are under way
         self._asked = -1
         self._marks = {-back: newest - back for back in range(1, ahead + 2)}  # `_trained` at asks
 
-    def see(self, listed: Collection[int], coming: int) -> None:
-        """Takes in the job's revisions, and how many publishes have yet to join them."""
-        self._published = self.step(max(listed))
+    def see(self, newest: int, coming: int) -> None:
+        """Takes in the newest revision's step, and how many publishes have yet to follow it."""
+        self._published = newest
         self._trained = self._published + coming
         # A publish that failed must not be waited for.
         self._marks = {batch: min(mark, self._trained) for batch, mark in self._marks.items()}
@@ -35,11 +32,8 @@ class Freshness:
         self._marks[self._asked] = self._trained
         self._marks.pop(self._asked - self.ahead - 2, None)
 
-    def step(self, number: int) -> int:
-        return number - self._skipped if number > self._start else number
-
-    def age(self, number: int) -> int:
-        return max(0, self._trained - self.step(number))
+    def age(self, step: int) -> int:
+        return max(0, self._trained - step)
 
     def oldest(self, batch: int) -> int:
         """The oldest step that a batch may use, if it is at most `ahead` after the last asked."""

@@ -31,7 +31,6 @@ class Listing(NamedTuple):
     coming: tuple[str, ...] = ()  # this trainer's publishes that are under way, oldest first
     rewinds: int | None = None  # the job's counts, if they are known
     resumes: int | None = None
-    last_number: int = 0  # the highest that any revision has had, if it is known
 
     @property
     def newest(self) -> str:
@@ -49,8 +48,7 @@ class Plan:
         self._number = listing.numbers[self._revision]
         self._label = self._revision  # the batch's
         bound = settings.max_staleness
-        newest = listing.numbers[listing.newest]
-        self._freshness = Freshness(ahead, bound, newest, max(0, listing.last_number - newest))
+        self._freshness = Freshness(ahead, bound, account.step(listing.numbers[listing.newest]))
         carried_bound = ahead if ahead and bound is None else None
         self._carried = deque(account.begin(self._number, listing.resumes, carried_bound))
         self._nearest = 0  # the number of the next batch to hand over
@@ -69,9 +67,10 @@ class Plan:
         return bool(self._startable()) and (selection.spent or not selection.running)
 
     def see(self, listing: Listing) -> None:
-        self._freshness.see(listing.numbers.values(), len(listing.coming))
+        newest = listing.numbers[listing.newest]
+        self._freshness.see(self._account.step(newest), len(listing.coming))
         if self._ahead:
-            self._revision, self._number = listing.newest, listing.numbers[listing.newest]
+            self._revision, self._number = listing.newest, newest
             self._label = (self._revision, *listing.coming)[-1]
             self._unchecked = True
 
@@ -117,7 +116,7 @@ class Plan:
             for span in (s for turns in group.turns for t in turns for s in t.sequence.spans):
                 # A revision that was retired unseen is no older than the draw's first.
                 number = account.numbers.get(span.revision, oldest[group.draw])
-                age = 0 if number == UNKNOWN else self._freshness.age(number)
+                age = 0 if number == UNKNOWN else self._freshness.age(account.step(number))
                 ages[span.revision] = max(age, ages.get(span.revision, 0))
                 tokens[span.revision] += span.end - span.start
         bearable_s = trained_s * (NEGLIGIBLE_WAIT if self._ahead else 1)
@@ -166,7 +165,7 @@ class Plan:
             batches_before = kept // selection.groups
             if batches_before == len(oldest):
                 break
-            if freshness.step(self._account.open[number].oldest) < oldest[batches_before]:
+            if self._account.step(self._account.open[number].oldest) < oldest[batches_before]:
                 selection.restart(number)
                 draws.append(self._account.restart(number))
                 self._start(draws[-1], batches_before)
@@ -177,5 +176,5 @@ class Plan:
     def _too_old(self, number: int) -> bool:
         if not self._ahead:
             return False
-        step = self._freshness.step(self._account.open[number].oldest)
+        step = self._account.step(self._account.open[number].oldest)
         return step < self._freshness.oldest(self._nearest)

@@ -126,7 +126,7 @@ class Revisions:
         return any(n not in self._account.numbers and n not in self._unknown for n in names)
 
     async def _list(self) -> Listing:
-        """The account hears of it too. It is read again if the revisions changed meanwhile."""
+        """The account hears of it too. It is read again if the job rewound meanwhile."""
         # A publish that ends from here on is either listed or still counted as coming.
         under_way = [name for name, f in self._job._publishes_under_way().items() if not f.done()]
         after = await self._job.info()
@@ -137,12 +137,12 @@ class Revisions:
         numbers = {revision.name: revision.number for revision in listed}
         coming = tuple(name for name in under_way if name not in numbers)
         self._account.observe(numbers.values(), after.rewinds)
-        self._account.name(numbers)
+        self._account.name(numbers, {each.number: each.skipped_numbers for each in listed})
         self._unknown = set()
         self._last = Listing(numbers, coming, *_counts(after))
         self.on_listing(self._last)
         return self._last
 
 
-def _counts(job: resources_pb2.Job) -> tuple[int, int, int]:
-    return job.rewinds, job.resumes, job.last_revision_number
+def _counts(job: resources_pb2.Job) -> tuple[int, int]:
+    return job.rewinds, job.resumes

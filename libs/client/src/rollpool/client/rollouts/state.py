@@ -82,6 +82,7 @@ class State(msgspec.Struct):
     draws: list[_Draw]
     resumes: int = 0
     numbers: dict[str, int] = {}  # of the revisions that spans name
+    skipped: dict[int, int] = {}  # by number, their `skipped_numbers`
 
 
 def dump(account: Account, terms: str, checksum: int) -> dict[str, Any]:
@@ -105,8 +106,9 @@ def dump(account: Account, terms: str, checksum: int) -> dict[str, Any]:
         draws=draws,
         resumes=account.resumes,
         numbers=account.numbers,
+        skipped=account.skipped,
     )
-    plain: dict[str, Any] = msgspec.to_builtins(state)
+    plain: dict[str, Any] = msgspec.to_builtins(state, str_keys=True)
     return plain
 
 
@@ -115,7 +117,7 @@ def parse(plain: Any) -> State:
     if version not in READS_VERSIONS:
         raise invalid(f"the state has version {version!r}; this release reads 1 to {VERSION}")
     try:
-        state = msgspec.convert(plain, State)
+        state = msgspec.convert(plain, State, str_keys=True)
     except msgspec.ValidationError as error:
         raise invalid(f"the state is damaged: {error}") from None
     if any(draw.number >= state.position for draw in state.draws):
@@ -144,6 +146,7 @@ def restore(state: State, like: Account, terms: str, prompts: Mapping[int, Promp
         rewinds=state.rewinds,
         resumes=state.resumes,
         numbers=state.numbers if same_job else {},
+        skipped=state.skipped if same_job else {},
         history=state.history,
         resumed=state.resumed,
         resumed_tokens=state.resumed_tokens,

@@ -35,7 +35,6 @@ def job(state: State, job: Job) -> pb.Job:
         colocate=pb.Colocation(node=colocate.node, devices=colocate.devices) if colocate else None,
         keep_revisions=spec.keep_revisions,
         latest_revision=job.revisions[-1].name,
-        last_revision_number=job.last_number,
         create_time=timestamp(job.created_at),
         expire_time=timestamp(state.lease_ends[job.uid]),
         lease_s=spec.lease_s,
@@ -60,6 +59,7 @@ def revision(revision: Revision) -> pb.Revision:
         difference_bytes=revision.difference_bytes,
         send_s=revision.send_s,
         store_s=revision.store_s,
+        skipped_numbers=revision.skipped_numbers,
     )
 
 

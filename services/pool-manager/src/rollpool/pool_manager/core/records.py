@@ -74,6 +74,7 @@ class Revision(Struct, frozen=True):
     difference_bytes: int = 0
     send_s: float = 0.0
     store_s: float = 0.0
+    skipped_numbers: int = 0  # those below its own that did not lead to it
 
 
 class Job(Struct):

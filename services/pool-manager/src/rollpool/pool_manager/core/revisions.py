@@ -192,8 +192,10 @@ def _check_room(job: Job, count: int) -> None:
 
 
 def _append(job: Job, revision: Revision) -> Revision:
+    newest = job.revisions[-1]
+    skipped = newest.skipped_numbers + job.last_number - newest.number
     job.last_number += 1
-    job.revisions.append(replace(revision, number=job.last_number))
+    job.revisions.append(replace(revision, number=job.last_number, skipped_numbers=skipped))
     return job.revisions[-1]
 
 
