@@ -37,6 +37,14 @@ def test_the_demo_runs_from_a_wheel_with_the_local_extra(tmp_path):
     assert "tokens/s" in output or "tokens per second" in output
 
 
+@pytest.mark.matrix
+def test_the_demo_runs_from_a_git_url_with_the_local_extra(tmp_path):
+    locked = ROOT / ".cache/locked.txt"
+    programs = install(tmp_path, f"rollpool[local] @ git+file://{ROOT}", "--constraints", locked)
+    output = run(programs / "rollpool", "demo", "--model", models.tiny_model(), cwd=tmp_path)
+    assert "tokens/s" in output or "tokens per second" in output
+
+
 def test_a_git_url_without_extras_gives_the_client_and_the_services_and_no_torch(tmp_path):
     programs = install(tmp_path, f"rollpool @ git+file://{ROOT}")
     check = (
