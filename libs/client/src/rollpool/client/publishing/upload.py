@@ -139,8 +139,10 @@ class _Stream:
 
     async def write(self, pool_managers: PoolManagers) -> None:
         self.open = True
+        # An iterable and not an iterator, so that a try at another pool-manager starts it again.
+        messages: Any = self
         try:
-            await pool_managers.stub(timeout_s=LONG_CALL_S, patience_s=0).WriteUpload(aiter(self))
+            await pool_managers.stub(timeout_s=LONG_CALL_S, patience_s=0).WriteUpload(messages)
         except RollpoolError:
             if not self._failure:  # a failure to pack is the real cause, and is raised below
                 raise

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import grpc
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from rollpool.common.errors import RollpoolError
 from rollpool.common.model_config import ConfigJson
@@ -133,8 +133,7 @@ def _blaming(base: BaseModel) -> Iterator[None]:
         raise RollpoolError(
             grpc.StatusCode.FAILED_PRECONDITION if lasting else grpc.StatusCode.UNAVAILABLE,
             "BASE_MODEL_UNREADABLE",
-            f"A checkpoint is checked against the files of the base model {base.name!r}, and "
-            f"they cannot be read: {_first_line(error)}",
+            f"The files of the base model {base.name!r} cannot be read: {_first_line(error)}",
         ) from error
 
 
@@ -169,8 +168,11 @@ def _hub_file(name: str, commit: str, file: str) -> Path | None:
     """The cache's folder for the commit, once it has the file."""
     try:
         return _within(HEADERS_TIMEOUT_S, lambda: _download(name, commit, [file]))
-    except LocalEntryNotFoundError:  # the Hub was not reached, so it may have the file
-        if not huggingface_hub.constants.HF_HUB_OFFLINE:
+    except LocalEntryNotFoundError as error:
+        # A mirror's plain 404 comes as this too. A Hub that was not reached may have the file.
+        cause = error.__cause__
+        absent = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+        if not (absent or huggingface_hub.constants.HF_HUB_OFFLINE):
             raise
     except EntryNotFoundError:
         pass
