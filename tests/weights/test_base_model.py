@@ -29,7 +29,8 @@ class HubHandler(BaseHTTPRequestHandler):
         if repo != NAME:
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if not (path := hub.commits[commit] / name).exists():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            told = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            return self.reply(404, {} if hub.is_mirror else told)
         body = path.read_bytes()
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
         if span := self.headers["Range"]:
@@ -61,6 +62,7 @@ def hub(tmp_path, monkeypatch):
             SECOND: micro_model(tied=True),
         }
         hub.newest, hub.ranges, hub.downloads, hub.answering = FIRST, True, [], threading.Event()
+        hub.is_mirror = False
         hub.answering.set()
         url = f"http://127.0.0.1:{hub.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -75,7 +77,7 @@ def hub(tmp_path, monkeypatch):
         yield hub
         hub.answering.set()
         for thread in threading.enumerate():
-            if thread.name == "hub":
+            if thread.name == "blocking call":
                 thread.join()
         hub.shutdown()
 
@@ -171,7 +173,9 @@ def test_a_hub_models_end_tokens_come_from_its_own_files(hub, add, own):
         add(folder, model=NAME)
 
 
-def test_a_hub_models_tokenizer_is_offered_at_its_commit_without_its_weights(hub):
+@pytest.mark.parametrize("is_mirror", [False, True], ids=["the Hub", "a mirror with plain 404s"])
+def test_a_hub_models_tokenizer_is_offered_at_its_commit_without_its_weights(hub, is_mirror):
+    hub.is_mirror = is_mirror
     folder = ModelFolder(resolve_base_model(NAME, SECOND), None)
 
     files = folder.list(without_weights=True).files

@@ -31,5 +31,5 @@ def start_thread(call: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) ->
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name="blocking call", daemon=True).start()
     return future
