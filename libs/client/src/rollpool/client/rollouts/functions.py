@@ -11,7 +11,8 @@ from rollpool.client.rollouts.groups import Group, Prompt
 from rollpool.client.rollouts.options import Settings
 from rollpool.client.rollouts.processes import RewardProcesses
 from rollpool.client.rollouts.scores import Score, read_score, read_scores
-from rollpool.client.rollouts.user_code import UserCode, UserExecutor
+from rollpool.client.rollouts.user_code import UserCode
+from rollpool.client.rollouts.user_executor import UserExecutor
 
 
 class Functions:

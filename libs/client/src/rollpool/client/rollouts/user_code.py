@@ -7,28 +7,19 @@ call can run, and ends the batch.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
-import sys
 import threading
-import time
 import weakref
 from collections.abc import Awaitable, Callable
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
-from rollpool.client.rollouts.failures import GroupFailure, broken, raised, timed_out
+from rollpool.client.rollouts.failures import GroupFailure, raised, timed_out
 from rollpool.client.rollouts.tasks import waker
-from rollpool.client.rollouts.worker import interruptible
+from rollpool.client.rollouts.user_executor import USE_PROCESSES, UserExecutor
 
 # Python cannot stop a thread, so one that overran is left behind. This many, and calls fail.
 MAX_STUCK_THREADS = 256
-# A worker's own interrupt comes this much after the caller's limit, which thus names the failure.
-INTERRUPT_GRACE_S = 0.1
-# An executor's worker counts as lost when its call is over its limit by the limit again, and by at
-# least this much.
-LOST_AFTER_S = 10.0
-_USE_PROCESSES = "pass reward_processes, where such calls are killed"
 
 
 class UserCode:
@@ -110,7 +101,7 @@ class UserCode:
         if not self._threads.acquire(blocking=False):
             raise GroupFailure(
                 f"{name} threads stuck",
-                f"{MAX_STUCK_THREADS} calls that timed out are still running; {_USE_PROCESSES}",
+                f"{MAX_STUCK_THREADS} calls that timed out are still running; {USE_PROCESSES}",
             )
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
@@ -142,52 +133,3 @@ class UserCode:
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:  # cancels what is left, and closes
         runner.get_loop().run_forever()
-
-
-class UserExecutor:
-    """The user's own executor, whose workers we cannot kill.
-
-    A call is submitted only when a worker is free, so one that is stuck never makes another run out
-    of time in the queue.
-    """
-
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-        self._workers: int = getattr(executor, "_max_workers", sys.maxsize)
-        self._free = asyncio.Semaphore(self._workers)
-        self._lost_at_s: dict[Future[Any], float] = {}  # for each call that has a worker
-
-    async def submit(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout_s: float
-    ) -> Future[Any]:
-        await self._take_worker()
-        try:
-            if isinstance(self._executor, ProcessPoolExecutor):
-                limit_s = timeout_s + INTERRUPT_GRACE_S
-                running = self._executor.submit(interruptible, limit_s, function, arguments)
-            else:
-                running = self._executor.submit(function, *arguments)
-        except BaseException:
-            self._free.release()
-            raise
-        self._lost_at_s[running] = time.monotonic() + timeout_s + max(timeout_s, LOST_AFTER_S)
-
-        def free() -> None:
-            del self._lost_at_s[running]
-            self._free.release()
-
-        running.add_done_callback(waker(free))
-        return running
-
-    async def _take_worker(self) -> None:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LOST_AFTER_S / 10):
-                    await self._free.acquire()
-                return
-            now_s = time.monotonic()
-            if sum(at_s < now_s for at_s in self._lost_at_s.values()) == self._workers:
-                raise broken(
-                    f"all {self._workers} workers of reward_executor are stuck in calls that timed "
-                    f"out; {_USE_PROCESSES}"
-                )

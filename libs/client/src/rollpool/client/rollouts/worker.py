@@ -1,4 +1,4 @@
-"""What runs inside a reward's process: one of ours, or one of the user's process pool."""
+"""What runs inside one of the processes of `reward_processes`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import inspect
 import os
 import pickle
 import signal
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -19,8 +18,6 @@ from rollpool.client.rollouts.failures import GroupFailure, raised
 from rollpool.client.rollouts.scores import Score, read_score, read_scores
 
 GUARD_POLL_S = 0.2
-# A verifier with a bare `except:` swallows an interrupt, so it is sent again this often.
-INTERRUPT_AGAIN_S = 0.2
 
 _function: Callable[..., Any] | None = None
 _runner = asyncio.Runner()  # one loop for all calls, so that an async reward may keep a session
@@ -94,44 +91,6 @@ def _forks_end() -> Iterator[None]:
     finally:
         if os.getpid() != pid:
             os._exit(status)
-
-
-class _Overtime(BaseException):
-    """Not an Exception, so that a verifier's catch-all does not swallow it."""
-
-
-def interruptible(
-    timeout_s: float, function: Callable[..., Any], arguments: tuple[Any, ...]
-) -> Any:
-    """Frees a worker of the user's pool when the time is up, unless it is stuck in C code.
-
-    A thread sends the signal, and it is not SIGALRM, because verifiers set and disarm alarms.
-    """
-    if not hasattr(signal, "pthread_kill"):
-        return function(*arguments)
-    caller, ended, running = threading.get_ident(), threading.Event(), True
-
-    def interrupt(*_: object) -> None:
-        if running:
-            raise _Overtime
-
-    def watch() -> None:
-        wait_s = timeout_s
-        while not ended.wait(wait_s):
-            signal.pthread_kill(caller, signal.SIGUSR2)
-            wait_s = INTERRUPT_AGAIN_S
-
-    before = signal.signal(signal.SIGUSR2, interrupt)
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        return function(*arguments)
-    finally:
-        running = False
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        ended.set()
-        watcher.join()
-        signal.signal(signal.SIGUSR2, before)
 
 
 def alive(pid: int) -> bool:
