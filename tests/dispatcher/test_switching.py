@@ -4,6 +4,7 @@ import pytest
 
 from rollpool.dispatcher.core.switching import LEAST_STALL_S
 from rollpool.internal.v1.work_pb2 import ATTEMPT_END_STOPPED as STOPPED
+from rollpool.v1.resources_pb2 import REPLICA_MODE_DECODE, REPLICA_MODE_PREFILL
 from tests.support.core import Pool, spans
 
 
@@ -61,6 +62,23 @@ def test_a_busy_replica_samples_on_until_its_node_has_fetched_the_new_weights(fo
     pool.reports["r1"].prepared_digests.append("one")
     pool.report()
     assert give_back(pool) == {"r1"} and pool.wanted == {"r0": [""], "r1": ["one"]}
+
+
+def test_a_prefill_replica_keeps_its_weights_while_the_decode_replica_loads_them():
+    pool = Pool(2, lora=False)
+    pool.reports["r0"].replica.mode = REPLICA_MODE_PREFILL
+    pool.reports["r1"].replica.mode = REPLICA_MODE_DECODE
+    pool.report()
+    pool.publish("one")
+    pool.submit("new", revision="one")
+    pool.submit("old", revision="base")
+    del pool.wanted["r1"]
+    pool.load()
+    pool.wait(3)
+    assert pool.wanted == {"r0": ["one"]}
+    pool.wanted["r1"] = ["one"]
+    pool.load()
+    assert [sent.attempt.replica_id for sent in pool.of("new")] == ["r0"]
 
 
 @pytest.mark.parametrize("other_is_busy", [False, True])

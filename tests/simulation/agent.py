@@ -1,4 +1,4 @@
-"""The agent's real Pool, AttemptLog, Replica, Holdings, Prompt and Answer, in modelled tasks."""
+"""The agent's real pool, attempt log, replica, holdings and calls, in modelled tasks."""
 
 from collections import Counter, defaultdict
 from types import SimpleNamespace

@@ -138,7 +138,9 @@ def isolation(world):
             yield f"{asked.request_id} ended for no cause of its own: {result.error or reason}"
     for asked in _accepted(history):
         if asked.accepted_s > history.calm_s and asked.revision == "base" and asked.calls:
-            others = (each for each in history.asked.values() if each.job != asked.job)
+            # The full job has a pool of its own.
+            rivals = {"a", "b"} - {asked.job} if asked.job != "full" else set()
+            others = (each for each in history.asked.values() if each.job in rivals)
             times = [call.at_s for each in others for call in each.calls]
             ahead = sum(asked.accepted_s < at_s < asked.calls[0].at_s for at_s in times)
             if ahead > MOST_OVERTAKERS:

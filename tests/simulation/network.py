@@ -137,9 +137,10 @@ class Process(ABC):
         near.peer, far.peer = far, near
         near.on_message, near.on_close = on_message, on_close
         near.open()
+        life = server.life
 
         def arrive():
-            if server.up:
+            if server.up and server.life == life:  # or its first messages went to a dead process
                 far.open()
                 server.after(0.0, accept, far)
             else:

@@ -41,6 +41,21 @@ def awaits_files(replica: Replica, latest: Revision) -> bool:
     return latest.digest not in replica.prepared and digest_of(replica) != latest.digest
 
 
+def awaits_partner(now_s: float, fleet: Fleet, replica: Replica) -> bool:
+    """Whether it is one half of a prefill and decode pair, and the other half loads its weights.
+
+    If it gave them up now, the two could trade revisions over and over, and sample with neither.
+    """
+    partner = {"prefill": "decode", "decode": "prefill"}.get(replica.mode)
+    return partner is not None and any(
+        other.mode == partner
+        and other.wanted == replica.wanted
+        and is_dark(other)
+        and now_s - other.told_s < LEAST_STALL_S
+        for other in fleet.replicas
+    )
+
+
 def has_stalled(now_s: float, fleet: Fleet, replica: Replica, revision: Revision) -> bool:
     """Whether it is long overdue with these weights. A node waits for the store without limit."""
     if replica.switch_began_s is None or revision.digest not in (replica.told or ()):

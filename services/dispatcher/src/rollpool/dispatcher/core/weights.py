@@ -14,6 +14,7 @@ from itertools import islice
 from rollpool.dispatcher.core.actions import Actions
 from rollpool.dispatcher.core.switching import (
     awaits_files,
+    awaits_partner,
     digest_of,
     follow_in_turn,
     has_stalled,
@@ -171,6 +172,7 @@ def _recruit(
         for replica in others
         if replica.switch_began_s is None
         and _has_dwelt(now_s, replica)
+        and not awaits_partner(now_s, fleet, replica)
         and (not ours or shares[digest_of(replica)] > _fair_share(replica, len(ours), demanded))
     ]
     if takeable and (ours or now_s - lane.moved_s >= patience_s):
