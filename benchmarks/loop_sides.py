@@ -20,7 +20,7 @@ from benchmarks.agents_workload import Workload as Agents
 from benchmarks.peer import start_router
 from benchmarks.step_workloads import GROUP_SAMPLES, MAX_TOKENS, Group
 from rollpool import Prompt
-from rollpool.client.rollouts.draws import derive_seed
+from rollpool.common.seeds import derive_seed
 from rollpool.engine.sim.tokens import FIRST_ID
 from tests.support.models import VOCAB_SIZE, adapter, checkpoint, micro_model
 from tests.support.stack import start_stack

@@ -19,7 +19,6 @@ from rollpool.common.weights.refusal import broken
 from rollpool.common.weights.stored import ADAPTER_CONFIG, MODEL_CONFIG, STORE_MARK
 from rollpool.common.weights.tensor_file import DamagedWeights, TensorFile
 
-# Every weights store has this file at its top.
 # No folder has this stamp.
 _NO_STAMP = "unreadable"
 

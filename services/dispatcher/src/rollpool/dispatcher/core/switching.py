@@ -16,6 +16,7 @@ from rollpool.dispatcher.scheduling.records import Attempt, Replica, Revision
 KEEPERS_FILL_SHARE = 0.8
 # A load has stalled once it has taken this many times as long as the last, and at least this long.
 STALLED_LOADS, LEAST_STALL_S = 4, 120.0
+_OTHER_HALF = {"prefill": "decode", "decode": "prefill"}
 
 
 def digest_of(replica: Replica) -> str:
@@ -41,28 +42,29 @@ def awaits_files(replica: Replica, latest: Revision) -> bool:
     return latest.digest not in replica.prepared and digest_of(replica) != latest.digest
 
 
-def awaits_partner(now_s: float, fleet: Fleet, replica: Replica) -> bool:
-    """Whether it is one half of a prefill and decode pair, and the other half loads its weights.
+def awaited_halves(now_s: float, fleet: Fleet) -> set[tuple[str, str]]:
+    """The modes and digests of prefill or decode replicas whose other half loads those weights.
 
-    If it gave them up now, the two could trade revisions over and over, and sample with neither.
+    If such a one gave them up now, the two could trade revisions over and over, and never sample.
     """
-    partner = {"prefill": "decode", "decode": "prefill"}.get(replica.mode)
-    return partner is not None and any(
-        other.mode == partner
-        and other.wanted == replica.wanted
-        and is_dark(other)
-        and now_s - other.told_s < LEAST_STALL_S
-        for other in fleet.replicas
-    )
+    return {
+        (_OTHER_HALF[replica.mode], digest)
+        for replica in fleet.replicas
+        if replica.mode in _OTHER_HALF and is_dark(replica) and not _overdue(now_s, fleet, replica)
+        for digest in replica.wanted
+    }
 
 
 def has_stalled(now_s: float, fleet: Fleet, replica: Replica, revision: Revision) -> bool:
     """Whether it is long overdue with these weights. A node waits for the store without limit."""
     if replica.switch_began_s is None or revision.digest not in (replica.told or ()):
         return False
-    taken_s = now_s - max(replica.switch_began_s, replica.told_s)
-    overdue = taken_s > max(LEAST_STALL_S, STALLED_LOADS * fleet.load_s)
-    return overdue and digest_of(replica) == revision.digest
+    return _overdue(now_s, fleet, replica) and digest_of(replica) == revision.digest
+
+
+def _overdue(now_s: float, fleet: Fleet, replica: Replica) -> bool:
+    taken_s = now_s - max(replica.switch_began_s or 0.0, replica.told_s)
+    return taken_s > max(LEAST_STALL_S, STALLED_LOADS * fleet.load_s)
 
 
 def follow_in_turn(

@@ -13,8 +13,8 @@ from itertools import islice
 
 from rollpool.dispatcher.core.actions import Actions
 from rollpool.dispatcher.core.switching import (
+    awaited_halves,
     awaits_files,
-    awaits_partner,
     digest_of,
     follow_in_turn,
     has_stalled,
@@ -167,12 +167,13 @@ def _recruit(
         return
     # Take from a revision that has more replicas to spare than ours, or any if ours has none.
     shares = Counter(digest_of(replica) for replica in others)
+    awaited = awaited_halves(now_s, fleet)
     takeable = [
         replica
         for replica in others
         if replica.switch_began_s is None
         and _has_dwelt(now_s, replica)
-        and not awaits_partner(now_s, fleet, replica)
+        and (replica.mode, digest_of(replica)) not in awaited
         and (not ours or shares[digest_of(replica)] > _fair_share(replica, len(ours), demanded))
     ]
     if takeable and (ours or now_s - lane.moved_s >= patience_s):

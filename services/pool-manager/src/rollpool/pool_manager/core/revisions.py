@@ -72,7 +72,9 @@ def publish(job: Job, revision: Revision, rewinds_at_start: int) -> Revision:
             "JOB_REWOUND",
             f"Job {job.job_id!r} was rewound while {revision.name!r} was being published",
         )
-    return _append(job, revision)
+    newest = job.revisions[-1]
+    skipped = newest.skipped_numbers + job.last_number - newest.number
+    return _append(job, replace(revision, skipped_numbers=skipped))
 
 
 def publish_warnings(job: Job, revision: Revision) -> list[str]:
@@ -126,7 +128,11 @@ def resume(job: Job, revision: Revision, resume_id: str = "") -> list[str]:
     if known and same:
         job.revisions.append(replace(known, keep=kept))
     else:
-        _append(job, replace(revision, keep=kept))
+        # It stands where its name stood. If that is forgotten, what came before only seems older.
+        skipped = (known or before[-1]).skipped_numbers
+        if place is not None:
+            skipped += job.last_number + 1 - place
+        _append(job, replace(revision, keep=kept, skipped_numbers=skipped))
     job.rewinds += 1
     job.resumes += 1
     if resume_id:
@@ -192,10 +198,8 @@ def _check_room(job: Job, count: int) -> None:
 
 
 def _append(job: Job, revision: Revision) -> Revision:
-    newest = job.revisions[-1]
-    skipped = newest.skipped_numbers + job.last_number - newest.number
     job.last_number += 1
-    job.revisions.append(replace(revision, number=job.last_number, skipped_numbers=skipped))
+    job.revisions.append(replace(revision, number=job.last_number))
     return job.revisions[-1]
 
 
