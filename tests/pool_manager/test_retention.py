@@ -110,6 +110,19 @@ def test_a_resume_leaves_nothing_that_came_after_its_name(
     assert (job.resumes, job.rewinds, bool(warnings)) == (1, 1, warns)
 
 
+@pytest.mark.parametrize(
+    ("name", "digest", "step"),
+    [("g", "g", 7), ("g", "other", 7), ("d", "d", 4), ("unknown", "unknown", 9)],
+    ids=["listed", "with other weights", "retired", "unknown, so as late as it could be"],
+)
+def test_the_steps_from_an_older_revision_stay_the_same_across_a_resume(name, digest, step):
+    job, _ = run_and_resume("aBcdefgh", name, digest)
+    publish(job, "next")
+
+    steps = {each.name: each.number - each.skipped_numbers for each in job.revisions}
+    assert (steps["B"], steps[name], steps["next"]) == (2, step, step + 1)
+
+
 def test_a_kept_name_that_is_resumed_with_other_weights_is_still_kept():
     job, _ = run_and_resume("Abc", "A", "other")
 

@@ -10,9 +10,10 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolEx
 import pytest
 
 from rollpool import RollpoolError
-from rollpool.client.rollouts import user_code
+from rollpool.client.rollouts import user_executor
 from rollpool.client.rollouts.failures import GroupFailure
-from rollpool.client.rollouts.user_code import UserCode, UserExecutor
+from rollpool.client.rollouts.user_code import UserCode
+from rollpool.client.rollouts.user_executor import UserExecutor
 from tests.support.rollouts import disarm_and_stick
 from tests.support.waiting import async_wait_until
 
@@ -85,7 +86,7 @@ async def test_a_users_process_pool_gets_its_worker_back_from_a_call_that_disarm
 
 
 async def test_an_executor_whose_workers_are_all_stuck_says_so_and_fails_no_other_call(monkeypatch):
-    monkeypatch.setattr(user_code, "LOST_AFTER_S", 0.05)
+    monkeypatch.setattr(user_executor, "LOST_AFTER_S", 0.05)
     release = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         call = functools.partial(UserCode(1, False).call, "reward", executor=UserExecutor(pool))

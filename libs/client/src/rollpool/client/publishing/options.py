@@ -61,9 +61,7 @@ def given_weights(**given: Weights) -> Weights:
 
 
 def folder_of(weights: Weights) -> str | None:
-    if isinstance(weights, str) and weights.startswith(
-        BUCKET_SCHEME
-    ):  # weights in the store's bucket
+    if isinstance(weights, str) and weights.startswith(BUCKET_SCHEME):
         return weights
     return absolute(weights) if isinstance(weights, str | os.PathLike) else None
 
