@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from rich.filesize import decimal
-
 # An evaluation may return to a recent revision, and the next difference may start from one.
 MAX_SPARE_FOLDERS = 2
 # The rest of the disk is left to others. A kubelet evicts pods when less than 15% is free.
@@ -38,14 +36,14 @@ def for_room(
     remedy = "Raise the agent's --weights-cache-size, or give --weights-cache a larger disk"
     if size_bytes > limit_bytes:
         raise NoRoom(
-            f"the weights cache is too small: it takes {decimal(limit_bytes)}, and these weights "
-            f"need {decimal(size_bytes)}. {remedy}"
+            f"the weights cache is too small: it takes {shown(limit_bytes)}, and these weights "
+            f"need {shown(size_bytes)}. {remedy}"
         )
     needed_bytes = sum(size for name, size in sizes.items() if name in needed)
     if needed_bytes + size_bytes > limit_bytes:
         raise NoRoom(
-            f"the weights cache is full: engines need {decimal(needed_bytes)} of its "
-            f"{decimal(limit_bytes)}, and {decimal(size_bytes)} more do not fit. {remedy}"
+            f"the weights cache is full: engines need {shown(needed_bytes)} of its "
+            f"{shown(limit_bytes)}, and {shown(size_bytes)} more do not fit. {remedy}"
         )
     excess_bytes, doomed = sum(sizes.values()) + size_bytes - limit_bytes, []
     for name in sorted(sizes, key=lambda name: name in useful):
@@ -58,3 +56,11 @@ def for_room(
 def surplus(sizes: Mapping[str, int], kept: Collection[str]) -> list[str]:
     """The folders that are not worth their disk, even though there is room."""
     return [name for name in sizes if name not in kept][:-MAX_SPARE_FOLDERS]
+
+
+def shown(size_bytes: int) -> str:
+    """rich has this too, and is left out of the agent's image for its size."""
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size_bytes >= scale:
+            return f"{size_bytes / scale:.1f} {unit}"
+    return f"{size_bytes} bytes"

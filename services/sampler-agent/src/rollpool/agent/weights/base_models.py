@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 import xxhash
-from rich.filesize import decimal
 
-from rollpool.agent.core.eviction import NoRoom
+from rollpool.agent.core.eviction import NoRoom, shown
 from rollpool.agent.core.health import EngineLost
 from rollpool.agent.weights.cache import MODEL_PREFIX, Cache
 from rollpool.agent.weights.checks import NO_FOLDER, Check, Checks, as_it_is
@@ -104,7 +103,7 @@ class BaseModels:
                 (draft / CHECKSUM_FILE).write_bytes(await in_own_thread(_checksum, listed, draft))
         except (RollpoolError, NoRoom, OSError) as error:
             return NO_FOLDER.failed(str(error))
-        log.info("fetched a base model of %s", decimal(size_bytes))
+        log.info("fetched a base model of %s", shown(size_bytes))
         self.fetched_bytes += size_bytes
         folder = self._cache.folder(name)
         assert folder
@@ -118,7 +117,7 @@ class BaseModels:
     ) -> _T:
         try:
             while True:
-                self._progress[pool_id] = f"fetching {decimal(size_bytes)}" if size_bytes else ""
+                self._progress[pool_id] = f"fetching {shown(size_bytes)}" if size_bytes else ""
                 try:
                     return await call(self._pool_managers.stub)
                 except RollpoolError as error:

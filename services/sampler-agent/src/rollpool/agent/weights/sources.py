@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import grpc
-from rich.filesize import decimal
 
+from rollpool.agent.core.eviction import shown
 from rollpool.common.channels import open_channel
 from rollpool.common.credentials import Credentials
 from rollpool.common.errors import from_rpc
@@ -95,7 +95,7 @@ class Transfer:
     def progress(self) -> str:
         if self._outage:
             return f"the store is away ({self._outage})"
-        return f"{decimal(self.read_bytes)} fetched"
+        return f"{shown(self.read_bytes)} fetched"
 
     @property
     def cost_s(self) -> float:

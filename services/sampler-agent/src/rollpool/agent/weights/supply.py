@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from rich.filesize import decimal
 
-from rollpool.agent.core.eviction import NoRoom
+from rollpool.agent.core.eviction import NoRoom, shown
 from rollpool.agent.weights.base_models import BaseModels
 from rollpool.agent.weights.cache import Cache
 from rollpool.agent.weights.checks import NO_FOLDER, Check, Checks, as_it_is, inspect
@@ -167,8 +166,8 @@ class Supply:
             "fetched weights %s in %.1f s: %s for %s, as %s%d differences",
             digest[:12],
             time.monotonic() - began_s,
-            decimal(fetched.fetched_bytes),
-            decimal(manifest.size_bytes),
+            shown(fetched.fetched_bytes),
+            shown(manifest.size_bytes),
             "whole weights and " * fetched.whole,
             fetched.differences,
         )
