@@ -52,7 +52,7 @@ chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos --samples 300000 --faults 300
 
 BENCHMARKS := cost episode_memory gateway weights step_time agents training_loop agents_vllm \
-	virtual.fleet "throughput long"
+	virtual.fleet refills "throughput long"
 
 # All run, even if one misses a figure.
 bench: $(INSTALLED)

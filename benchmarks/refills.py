@@ -1,6 +1,6 @@
 """What each way of refilling costs a batch, in simulated time and tokens.
 
-    python benchmarks/refills.py
+    python -m benchmarks.refills
 
 The client's real selection core drives eight simulated engines in virtual time, with no services
 between them. Exits with 1 if "auto" in draw order misses its target or changes the batch.
