@@ -21,7 +21,8 @@ from rollpool.common.host import allow_open_files
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-_OPEN_FILES = 65_536
+# Each call holds a connection, so this must be above any --max-calls that one process can serve.
+_OPEN_FILES = 2**20
 # Running turns get this long to finish when the gateway stops. An SDK does not retry a stream.
 _DRAIN_S = 10.0
 
